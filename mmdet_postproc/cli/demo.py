@@ -1,0 +1,57 @@
+"""Run a toy detector with stock mmdet and with the plugin, and compare them."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from ..errors import InputError
+
+_SEED = 0
+_SCENES = 16
+_WIDTH, _HEIGHT = 640, 480
+_PICTURE_SUFFIXES = ('.png', '.jpg', '.jpeg', '.pdf', '.svg')
+_ROW = '{:<28}{:>7}{:>19}{:>11}'
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        '--out',
+        type=Path,
+        default=Path('mmdet_postproc_demo.png'),
+        help='where to save the before-and-after picture (default: %(default)s)',
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.out.suffix.lower() not in _PICTURE_SUFFIXES:
+        raise InputError(f'--out is {args.out}, but must end in {", ".join(_PICTURE_SUFFIXES)}')
+    args.out.parent.mkdir(parents=True, exist_ok=True)
+
+    import numpy as np
+
+    from ..demo.compare import compare
+    from ..demo.picture import save_picture
+    from ..demo.scenes import CLASSES, generate
+
+    rng = np.random.default_rng(_SEED)
+    scenes = [generate(rng, _WIDTH, _HEIGHT) for _ in range(_SCENES)]
+    objects = sum(len(scene.boxes) for scene in scenes)
+    print(
+        f"A toy FCOS in mmdet's test loop, on {len(scenes)} generated {_WIDTH}x{_HEIGHT} scenes "
+        f'({objects} objects, {len(CLASSES)} classes).\n'
+        'They are crowded on purpose: on real data Soft-NMS, which mmcv has too, gains far less.\n'
+        'Times are medians per image, after a warm-up that compiles the kernels on the first run.\n'
+    )
+    print(_ROW.format('', 'mAP', 'post-processing', 'speed-up'), flush=True)
+    results = []
+    for result in compare(scenes):
+        results.append(result)
+        speed_up = results[0].seconds / result.seconds
+        cells = f'{result.mean_ap:.3f}', f'{result.seconds * 1e3:.2f} ms', f'{speed_up:.1f}x'
+        print(_ROW.format(result.name, *cells), flush=True)
+
+    panels = {result.name: result.detections[0] for result in (results[0], results[-1])}
+    save_picture(args.out, scenes[0], panels)
+    print(f'\nThe first scene, before and after: {args.out}')
+    return 0

@@ -1,0 +1,72 @@
+"""Run the toy detector through mmdet's test loop, once for each way of post-processing."""
+
+from __future__ import annotations
+
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from .. import runtime
+from . import CHECKPOINT, CONFIGS
+from .scenes import CLASSES, Scene, write_coco
+
+_PLUGIN = {'model.bbox_head.type': 'PostProcFCOSHead'}
+_SOFT_NMS = dict(_delete_=True, type='soft_nms', method='gaussian', sigma=0.5)
+VARIANTS: dict[str, dict[str, Any]] = {
+    'stock mmdet, NMS': {},
+    'plugin, same settings': _PLUGIN,
+    'plugin, Gaussian Soft-NMS': {**_PLUGIN, 'model.test_cfg.nms': _SOFT_NMS},
+}
+
+
+class Result(NamedTuple):
+    name: str
+    mean_ap: float
+    seconds: float  # the median post-processing time of one image
+    detections: list[runtime.Detections]
+
+
+def compare(scenes: Sequence[Scene]) -> Iterator[Result]:
+    """Yield the result of each variant as soon as it is known, the stock one first."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        data = runtime.coco_test_options(write_coco(scenes, folder), folder, CLASSES)
+        for variant, options in VARIANTS.items():
+            yield _evaluate(variant, {**data, **options})
+
+
+def _evaluate(name: str, options: Mapping[str, Any]) -> Result:
+    with runtime.quiet():
+        config = runtime.load_config(CONFIGS / f'{runtime.NAME}.py', options)
+        detector = runtime.build_detector(config, CHECKPOINT)
+        seconds = _time_postprocessing(detector.bbox_head)
+        metrics, detections = runtime.run_test(config, detector)
+    # The first image is the warm-up: it pays for compiling or loading the kernels.
+    return Result(name, metrics['bbox_mAP'], statistics.median(seconds[1:]), detections)
+
+
+def _time_postprocessing(head: torch.nn.Module) -> list[float]:
+    """Return a list to which ``head`` adds the duration of each post-processing call from now."""
+    postprocess = getattr(head, runtime.POSTPROCESS_METHOD)
+    seconds: list[float] = []
+
+    def timed(*args: Any, **kwargs: Any) -> Any:
+        start = _clock()
+        detections = postprocess(*args, **kwargs)
+        seconds.append(_clock() - start)
+        return detections
+
+    setattr(head, runtime.POSTPROCESS_METHOD, timed)
+    return seconds
+
+
+def _clock() -> float:
+    # mmdet's loop takes a GPU if there is one, and the network's queued work must not be counted.
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
