@@ -8,8 +8,9 @@ from pathlib import Path
 from ..errors import InputError
 
 _SEED = 0
-_SCENES = 16
-_WIDTH, _HEIGHT = 640, 480
+_SCENES = 8
+# About the size at which mmdet tests on COCO, so that the head has a usual number of priors.
+_WIDTH, _HEIGHT = 1024, 768
 _PICTURE_SUFFIXES = ('.png', '.jpg', '.jpeg', '.pdf', '.svg')
 _ROW = '{:<28}{:>7}{:>19}{:>11}'
 

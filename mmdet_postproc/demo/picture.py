@@ -31,7 +31,7 @@ def save_picture(path: Path, scene: Scene, panels: Mapping[str, Detections]) -> 
     )
     for axes, (title, detections) in zip(figure.subplots(1, len(panels)), panels.items()):
         _draw_panel(axes, title, scene, detections)
-    figure.savefig(path, dpi=110)
+    figure.savefig(path, dpi=140)
 
 
 def judge(scene: Scene, detections: Detections) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

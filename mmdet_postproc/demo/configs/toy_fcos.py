@@ -42,6 +42,6 @@ model = dict(
         min_bbox_size=0,
         score_thr=0.05,
         nms=dict(type='nms', iou_threshold=0.5),
-        max_per_img=100,
+        max_per_img=300,
     ),
 )
