@@ -1,0 +1,1 @@
+"""Post-processing on plain arrays. Nothing in here imports an mm* package."""

@@ -1,0 +1,199 @@
+"""A spatial index that finds the boxes of one group that overlap a given box.
+
+Boxes are sorted by group and then along a Z-order curve, and packed into a tree of ``FAN`` slots
+a block. A slot of a leaf block holds one box; any other slot holds the bounds of a whole block.
+Blocks are numbered as in a heap, so slot ``s`` bounds block ``s + 1``. A box's place in the sorted
+order is its *position*. One vector instruction tests a block, and one huge box widens only the
+slots above it. A box can be asleep: searches then skip it, and whole blocks that are asleep.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .jit import helper, leaf
+from .overlap import Box, box_at
+from .simd import FAN, lowest_bit, overlapping
+from .sorting import counting, kth_largest, sort_by
+
+_SAMPLES = 48
+
+
+class Tree(NamedTuple):
+    base: int  # the slot of position 0
+    order: np.ndarray  # position -> index of the box
+    positions: np.ndarray  # index of the box -> position
+    spans: np.ndarray  # position -> first and last position of its group
+    corners: np.ndarray  # for each block: FAN x1, FAN y1, FAN x2, FAN y2
+    awake: np.ndarray  # for each block: a bit a slot
+    found: np.ndarray  # the work list of `search`
+    budget: np.ndarray  # one number: how many more slots searches may visit
+
+
+@helper
+def build(boxes: np.ndarray, groups: np.ndarray, budget: np.ndarray) -> Tree:
+    """Index at least one float32 box. All start asleep."""
+    count = len(boxes)
+    order = counting(count)
+    if count > 4 * FAN:
+        order = sort_by(_curve(boxes), order)
+    order = sort_by(groups, order)
+    base, capacity = 0, FAN
+    while capacity < count:
+        base, capacity = (base + 1) * FAN, capacity * FAN
+    blocks = (base + count + FAN - 1) // FAN
+    tree = Tree(
+        base,
+        order,
+        np.empty(count, np.int64),
+        np.empty((count, 2), np.int32),
+        np.empty(blocks * 4 * FAN, np.float32),
+        np.zeros(blocks, np.int64),
+        np.empty(count + count // (FAN - 1) + 2 * FAN, np.int64),
+        budget,
+    )
+    _fill(tree, boxes, groups)
+    return tree
+
+
+@leaf
+def _fill(tree: Tree, boxes: np.ndarray, groups: np.ndarray) -> None:
+    count, first = len(boxes), 0
+    for position in range(count):
+        index = tree.order[position]
+        tree.positions[index] = position
+        _store(tree.corners, tree.base + position, box_at(boxes, index))
+        if position + 1 == count or groups[tree.order[position + 1]] != groups[index]:
+            for member in range(first, position + 1):
+                tree.spans[member, 0], tree.spans[member, 1] = first, position
+            first = position + 1
+    base = tree.base
+    while base:
+        for start in range(base, base + count, FAN):
+            bounds = box_in(tree.corners, start)
+            for slot in range(start + 1, min(start + FAN, base + count)):
+                bounds = _union(bounds, box_in(tree.corners, slot))
+            _store(tree.corners, parent(start), bounds)
+        base, count = parent(base), (count + FAN - 1) // FAN
+
+
+@helper
+def _curve(boxes: np.ndarray) -> np.ndarray:
+    """The place of each box's centre on a Z-order curve."""
+    count = len(boxes)
+    cells = 256.0 if count <= 16384 else 4096.0
+    codes, sample = np.zeros(count, np.int64), np.empty(_SAMPLES, np.float64)
+    for axis in range(2):
+        # The range comes from inner quantiles of a sample, so that a few far boxes cannot
+        # squeeze all the others into one cell.
+        low = _sample_quantile(boxes, axis, sample, _SAMPLES - 2)
+        width = _sample_quantile(boxes, axis, sample, 3) - low
+        low, scale = low - 0.25 * width, cells / (1.5 * width + 1e-30)
+        for i in range(count):
+            centre = np.float64(boxes[i, axis]) + boxes[i, axis + 2]
+            cell = np.int64(min(max((centre - low) * scale, 0.0), cells - 1))
+            cell = (cell | cell << 8) & 0x00FF00FF
+            cell = (cell | cell << 4) & 0x0F0F0F0F
+            cell = (cell | cell << 2) & 0x33333333
+            codes[i] |= ((cell | cell << 1) & 0x55555555) << axis
+    return codes
+
+
+@leaf
+def _sample_quantile(boxes: np.ndarray, axis: int, sample: np.ndarray, k: int) -> float:
+    for i in range(_SAMPLES):
+        row = i * len(boxes) // _SAMPLES
+        sample[i] = np.float64(boxes[row, axis]) + boxes[row, axis + 2]
+    return kth_largest(sample, len(sample), k)
+
+
+@leaf
+def parent(slot: int) -> int:
+    """The slot that bounds this one's block, or -1 above the root."""
+    return (slot >> 4) - 1
+
+
+@leaf
+def _corner_index(slot: int) -> int:
+    return (slot >> 4) * 4 * FAN + (slot & 15)
+
+
+@leaf
+def box_in(corners: np.ndarray, slot: int) -> Box:
+    at = _corner_index(slot)
+    return corners[at], corners[at + FAN], corners[at + 2 * FAN], corners[at + 3 * FAN]
+
+
+@leaf
+def _store(corners: np.ndarray, slot: int, box: Box) -> None:
+    at = _corner_index(slot)
+    corners[at], corners[at + FAN], corners[at + 2 * FAN], corners[at + 3 * FAN] = box
+
+
+@leaf
+def _union(a: Box, b: Box) -> Box:
+    return min(a[0], b[0]), min(a[1], b[1]), max(a[2], b[2]), max(a[3], b[3])
+
+
+@leaf
+def move(tree: Tree, position: int, box: Box) -> None:
+    slot = tree.base + position
+    _store(tree.corners, slot, box)
+    while slot >= FAN:
+        slot = parent(slot)
+        _store(tree.corners, slot, _union(box, box_in(tree.corners, slot)))
+
+
+@leaf
+def wake(tree: Tree, position: int) -> None:
+    slot = tree.base + position
+    while slot >= 0 and not tree.awake[slot >> 4] >> (slot & 15) & 1:
+        tree.awake[slot >> 4] |= 1 << (slot & 15)
+        slot = parent(slot)
+
+
+@leaf
+def sleep(tree: Tree, position: int) -> None:
+    slot = tree.base + position
+    while slot >= 0:
+        tree.awake[slot >> 4] &= ~(1 << (slot & 15))
+        if tree.awake[slot >> 4]:
+            return
+        slot = parent(slot)
+
+
+@leaf
+def search(tree: Tree, position: int, box: Box, offset: float, area: float) -> tuple[int, int]:
+    """Find the waking boxes, in the group of ``position``, that share over ``area`` with ``box``.
+
+    Their positions, rising, are ``tree.found[start:stop]``. Once the budget is spent, nothing is
+    found; the kernel's caller sees that and refuses the input.
+    """
+    if tree.budget[0] < 0:
+        return 0, 0
+    first, last = np.int64(tree.spans[position, 0]), np.int64(tree.spans[position, 1])
+    base, shift = tree.base, 0
+    while first >> (shift + 4) != last >> (shift + 4):  # climb to the block that holds the group
+        base, shift = parent(base), shift + 4
+    found = tree.found
+    found[0] = (base + (first >> shift)) >> 4
+    start, stop = 0, 1
+    while shift >= 0:
+        low, high = base + (first >> shift), base + (last >> shift)
+        to_result = 1 if shift else -base  # from a slot to the block below, or to its position
+        end = stop
+        for i in range(start, stop):
+            block = found[i]
+            slot = block * FAN
+            mask = tree.awake[block] & overlapping(tree.corners, slot * 4, box, offset, area)
+            mask &= (-1 << max(low - slot, 0)) & ((2 << min(high - slot, 15)) - 1)
+            while mask:
+                found[end] = slot + lowest_bit(mask) + to_result
+                end += 1
+                mask &= mask - 1
+        start, stop = stop, end
+        base, shift = (base + 1) * FAN, shift - 4
+    tree.budget[0] -= stop
+    return start, stop

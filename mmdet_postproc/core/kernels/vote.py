@@ -1,0 +1,48 @@
+"""Box voting: each detection moves to the weighted mean of its neighbours."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from .jit import kernel
+from .overlap import IOU, ZERO, area_needed, box_at, overlap
+from .tree import box_in, build, search, wake
+
+_PAA_SPREAD = 0.025  # sigma_t in the PAA paper
+
+
+@kernel
+def vote(
+    kept_boxes: np.ndarray,
+    kept: np.ndarray,
+    boxes: np.ndarray,
+    scores: np.ndarray,
+    labels: np.ndarray,
+    budget: np.ndarray,
+    min_iou: float,
+    by_closeness: bool,
+) -> np.ndarray:
+    """Return the moved ``kept_boxes``. One that has no neighbour of any weight stays."""
+    tree = build(boxes, labels, budget)
+    for position in range(len(boxes)):
+        wake(tree, position)
+    moved = kept_boxes.copy()
+    for row in range(len(kept)):
+        box = box_at(kept_boxes, row)
+        needed = area_needed(box, min_iou, IOU, ZERO)
+        start, stop = search(tree, tree.positions[kept[row]], box, ZERO, needed)
+        total = x1 = y1 = x2 = y2 = 0.0
+        for i in range(start, stop):
+            other = box_in(tree.corners, tree.base + tree.found[i])
+            iou = overlap(box, other, IOU, ZERO)
+            if iou > np.float32(min_iou):
+                weight = max(np.float64(scores[tree.order[tree.found[i]]]), 0.0)
+                if by_closeness:
+                    weight *= np.exp(-(1.0 - iou) * (1.0 - iou) / _PAA_SPREAD)
+                total += weight
+                x1, y1 = x1 + weight * other[0], y1 + weight * other[1]
+                x2, y2 = x2 + weight * other[2], y2 + weight * other[3]
+        if total > 0:
+            moved[row, 0], moved[row, 1] = x1 / total, y1 / total
+            moved[row, 2], moved[row, 3] = x2 / total, y2 / total
+    return moved

@@ -1,0 +1,68 @@
+"""The order of the stages that follow decoding. Heads, TTA, the tuner and ensembles all run this.
+
+fuse -> drop non-finite -> min_bbox_size -> suppress -> vote -> conf_thr -> max_per_class ->
+max_per_img. Voting moves boxes and leaves scores alone, so it runs last, on the fewest boxes.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+import numpy as np
+
+from ..errors import InputError
+from .candidates import MAX_CANDIDATES, Candidates, Detections, log_non_finite_once, refuse_count
+from .fuse import fuse
+from .kernels.limit import finite_rows
+from .options.settings import Stages
+from .suppress import suppress, voted
+
+
+def run(
+    candidates: Candidates,
+    stages: Stages,
+    with_nms: bool = True,
+    weights: Sequence[float] | None = None,
+    device: Any = 'cpu',
+) -> Detections:
+    """Turn one image's candidates into detections, sorted by falling score.
+
+    Without ``with_nms`` it stops before suppression and keeps the candidates' order. ``weights``
+    has an entry for each of ``candidates.sources``. ``device`` is where mmcv's own methods run.
+    """
+    found, usable = _usable(candidates, stages)
+    if not with_nms or len(usable) == 0:
+        return Detections(found.boxes, found.scores, found.labels, usable)
+    _check_labels(found.labels, stages.label_bound)
+    rows, boxes, scores = suppress(found, stages, weights, device)
+    if stages.voting is not None:
+        boxes = voted(boxes, rows, found, stages.voting)
+    return Detections(boxes, scores, found.labels[rows], usable[rows])
+
+
+def _usable(candidates: Candidates, stages: Stages) -> tuple[Candidates, np.ndarray]:
+    """The finite, large enough candidates with their fused scores, and their rows."""
+    boxes, scores, labels, factors, sizes, sources = candidates
+    if len(scores) > MAX_CANDIDATES:
+        refuse_count('boxes', 'pass fewer, or one class at a time')
+    scores = fuse(scores, factors, stages.fusion)
+    rows = finite_rows(boxes, scores)
+    if len(rows) < len(scores):
+        log_non_finite_once()
+    if stages.min_bbox_size is not None:
+        if sizes is None:
+            with np.errstate(invalid='ignore', over='ignore'):
+                shorter = np.minimum(boxes[:, 2] - boxes[:, 0], boxes[:, 3] - boxes[:, 1])
+        else:
+            shorter = sizes.min(1)
+        rows = rows[(shorter > np.float32(stages.min_bbox_size))[rows]]
+    found = Candidates(boxes, scores, labels, sources=sources)
+    return found if len(rows) == len(scores) else found.take(rows), rows
+
+
+def _check_labels(labels: np.ndarray, bound: int | None) -> None:
+    if bound is not None and not 0 <= labels.min() <= labels.max() < bound:
+        raise InputError(
+            f'per-class options need labels from 0 to {bound - 1}, '
+            f'but these run from {labels.min()} to {labels.max()}'
+        )

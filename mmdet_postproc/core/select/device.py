@@ -1,0 +1,105 @@
+"""The scan in torch operations, for maps that are not on the CPU.
+
+The host waits twice for a whole batch: once to learn how many survive, once for their one copy.
+Scores rise with the class value, so the best ``limit`` candidates of a level all lie in the
+``limit`` priors with the best top class, and only those priors are activated in full.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..candidates import MAX_CANDIDATES, log_non_finite_once
+from ..fuse import power_product
+from ..kernels.scan import Rule
+from .outputs import Outputs, Survivors, refuse_survivors
+from .settle import passes, sigmoid
+
+_LOSER = -(2**62)
+
+
+def scan_on_device(outputs: Outputs, rule: Rule, inclusive: bool, images: int) -> list[Survivors]:
+    levels = [
+        _shortlist(outputs, level, rule, inclusive, images)
+        for level in range(len(outputs.cls.levels))
+    ]
+    # Each is (batch, shortlisted priors of all levels, ...).
+    keep, values, places, per_prior, has_nan = (torch.cat(parts, 1) for parts in zip(*levels))
+    image, row, column = keep.nonzero().unbind(1)
+    if len(image) > MAX_CANDIDATES * images:
+        refuse_survivors()
+    level, prior, first_label = places[image, row].unbind(1)
+    whole = torch.stack((image, level, prior, first_label + column), 1).int()
+    floats = torch.cat((values[image, row, column, None], per_prior[image, row]), 1)
+    table = torch.cat((whole, floats.view(torch.int32)), 1)
+    packed = torch.cat((has_nan.any().int()[None], table.flatten())).cpu().numpy()
+
+    if packed[0]:
+        log_non_finite_once()
+    rows = packed[1:].reshape(table.shape)
+    return [
+        Survivors(part[:, 1:4].astype(np.int64), part[:, 4:].copy().view(np.float32))
+        for part in np.split(rows, np.searchsorted(rows[:, 0], range(1, images)))
+    ][:images]
+
+
+def _shortlist(
+    outputs: Outputs, level: int, rule: Rule, inclusive: bool, images: int
+) -> tuple[Tensor, ...]:
+    anchors = outputs.anchors(level)
+    cls = outputs.cls.grid(level, anchors)[:images]
+    _, cells, _, classes = cls.shape
+    device, count = cls.device, cells * anchors
+    if rule.rank_priors and not rule.all_classes:
+        best, label = cls.max(3)
+    else:
+        best, label = cls.amax(3), None
+    best = best.reshape(images, count).float()
+    if outputs.factor is None:
+        factor = torch.full_like(best, np.inf)
+    else:
+        factor = outputs.factor.grid(level, anchors)[:images].reshape(images, count).float()
+    has_nan = (best.isnan() | factor.isnan()).any(1, keepdim=True)
+    if not rule.rank_priors:
+        # amax lets one NaN hide a prior's other classes, and here they must still compete.
+        best = cls.nan_to_num(-np.inf, np.inf, -np.inf).amax(3).reshape(images, count).float()
+
+    prior = torch.arange(count, device=device).expand(images, count)
+    alive, ranked = _judge(best, factor, rule, inclusive)
+    if rule.limit < count:
+        prior = _keys(ranked, alive, prior).topk(rule.limit, sorted=False).indices
+        best, factor, alive = (values.gather(1, prior) for values in (best, factor, alive))
+    image = torch.arange(images, device=device)[:, None]
+    cell, anchor = torch.div(prior, anchors, rounding_mode='floor'), prior % anchors
+    if label is None:
+        values, label = cls[image, cell, anchor].float(), torch.zeros_like(prior)
+        keep, ranked = _judge(values, factor[..., None], rule, inclusive)
+        keep = keep & alive[..., None]
+        if not rule.all_classes and 0 < rule.limit < prior.shape[1] * classes:
+            slots = prior[..., None] * classes + torch.arange(classes, device=device)
+            keys = _keys(ranked, keep, slots)
+            cutoff = keys.flatten(1).topk(rule.limit, sorted=False).values.amin(1)
+            keep = keep & (keys >= cutoff[:, None, None])
+    else:
+        values, keep, label = best[..., None], alive[..., None], label[image, cell, anchor]
+    preds = outputs.preds.grid(level, anchors)[image, cell, anchor].float()
+    places = torch.stack((torch.full_like(prior, level), prior, label), 2)
+    return keep, values, places, torch.cat((factor[..., None], preds), 2), has_nan
+
+
+def _judge(values: Tensor, factor: Tensor, rule: Rule, inclusive: bool) -> tuple[Tensor, Tensor]:
+    """Whether each passes every floor, and the score that ranks it."""
+    scores, factor = (values, factor) if rule.activated else (sigmoid(values), sigmoid(factor))
+    alive = passes(scores, rule.cls_floor, inclusive) & (factor >= rule.factor_floor)
+    if not rule.rank_fused and rule.fused_floor < 0:
+        return alive, scores
+    fused = power_product(scores, factor, (rule.a, rule.b))
+    return alive & passes(fused, rule.fused_floor, inclusive), fused if rule.rank_fused else scores
+
+
+def _keys(scores: Tensor, alive: Tensor, slots: Tensor) -> Tensor:
+    """Distinct integers that order by score and then by falling slot, as top-k's ties are not."""
+    keys = scores.contiguous().view(torch.int32).long() * 2**32 - slots
+    return keys.masked_fill(~alive, _LOSER)

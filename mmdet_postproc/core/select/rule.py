@@ -1,0 +1,42 @@
+"""How much a scan may leave out under the given options."""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+
+from ..kernels.scan import Rule
+from ..options.settings import UNLIMITED, Fusion, Selection
+
+
+@functools.lru_cache(maxsize=256)
+def scan_rule(selection: Selection, fusion: Fusion, sees_factor: bool, activated: bool) -> Rule:
+    threshold = float(np.float32(selection.score_thr))  # as torch compares with a Python number
+    if threshold == 0 and selection.inclusive:
+        threshold = -1.0
+    a, b = fusion.exponents or (1.0, 1.0)
+    is_plain = (a, b) == (1, 0)
+    test_fused = selection.threshold_on == 'fused' and not is_plain
+    rank_fused = selection.topk_on == 'fused' and not is_plain and selection.nms_pre != UNLIMITED
+    limit = selection.nms_pre
+    if (test_fused or rank_fused) and (fusion.exponents is None or (b and not sees_factor)):
+        # The scan cannot work out the fused score: the fusion is a user's function, or the factor
+        # comes only from decoding. It can then rank nothing, and bound the score by cls^a at best.
+        if test_fused:
+            bounded = fusion.exponents is not None and a > 0 and threshold > 0
+            threshold = 0.999 * threshold ** (1 / a) if bounded else -1.0
+        test_fused, rank_fused, limit = False, False, UNLIMITED
+    by_priors = selection.topk_scope == 'priors' and selection.multi_label and limit != UNLIMITED
+    return Rule(
+        cls_floor=-1.0 if test_fused else threshold,
+        factor_floor=float(np.float32(selection.factor_thr or -1.0)),
+        fused_floor=threshold if test_fused else -1.0,
+        a=a,
+        b=b,
+        limit=limit,
+        rank_fused=rank_fused,
+        rank_priors=by_priors or not selection.multi_label,
+        all_classes=by_priors,
+        activated=activated,
+    )
