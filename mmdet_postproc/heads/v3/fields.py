@@ -1,0 +1,53 @@
+"""``postproc.extra_fields``."""
+
+from __future__ import annotations
+
+import functools
+from pathlib import Path
+from typing import Any, Sequence
+
+import mmengine
+import numpy as np
+from torch import Tensor
+
+from ...core.options.parse import EXTRA_FIELDS
+from ...core.select import Outputs
+from ...core.select.outputs import upload
+from ...core.select.settle import sigmoid
+
+
+def extra_fields(
+    names: Sequence[str], outputs: Outputs, image: int, places: np.ndarray
+) -> dict[str, Tensor]:
+    fields = {}
+    for name in names:
+        _teach_inferencer()
+        if name == 'class_scores':
+            rows = outputs.rows(outputs.cls, image, places).float()
+            fields[name] = rows if outputs.activated else sigmoid(rows)
+        else:
+            column = places[:, 0 if name == 'levels' else 1]
+            fields[name] = upload(column.copy(), outputs.cls.levels[0].device)
+    return fields
+
+
+@functools.lru_cache(maxsize=None)
+def _teach_inferencer() -> None:
+    """``DetInferencer`` copies a fixed list of fields into its dicts and json files: add ours."""
+    from mmdet.apis import DetInferencer
+
+    stock = DetInferencer.pred2dict
+
+    @functools.wraps(stock)
+    def pred2dict(self: Any, data_sample: Any, pred_out_dir: str = '') -> dict[str, Any]:
+        unnamed = str(self.num_predicted_imgs)
+        result = stock(self, data_sample, pred_out_dir)
+        found = data_sample.get('pred_instances', {})
+        extra = {name: found[name].tolist() for name in EXTRA_FIELDS if name in found}
+        result.update(extra)
+        if extra and pred_out_dir:
+            stem = Path(data_sample.img_path).stem if 'img_path' in data_sample else unnamed
+            mmengine.dump(result, f'{pred_out_dir}/preds/{stem}.json')
+        return result
+
+    DetInferencer.pred2dict = pred2dict

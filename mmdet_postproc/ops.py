@@ -1,0 +1,185 @@
+"""Suppression and fusion as plain functions. They need neither mmdet nor mmcv."""
+
+from __future__ import annotations
+
+from typing import Any, Mapping, Sequence
+
+import numpy as np
+
+from .core import pipeline
+from .core.candidates import Candidates, as_array, log_non_finite_once
+from .core.options import Classes, Stages, cached, parse_nms, values
+from .core.suppress import fuse_boxes
+from .errors import InputError
+
+__all__ = ['batched_nms', 'weighted_boxes_fusion']
+
+# Normalised boxes stray a little past 0..1, and no image is this small in pixels.
+_NORMALISED_BELOW = 1.5
+
+
+def batched_nms(
+    boxes: Any,
+    scores: Any,
+    idxs: Any,
+    nms_cfg: Mapping[str, Any] | None,
+    class_agnostic: bool = False,
+) -> tuple[Any, Any]:
+    """Suppress duplicates within each class: a drop-in for ``mmcv.ops.batched_nms``.
+
+    Args:
+        boxes: (n, 4) as x1, y1, x2, y2. A tensor on any device, or an array.
+        scores: (n,).
+        idxs: (n,) whole numbers. Boxes of different values never suppress each other.
+        nms_cfg: as ``test_cfg.nms``, of any type. None only sorts.
+        class_agnostic: ignore ``idxs``. The same key in ``nms_cfg`` comes first.
+
+    Returns:
+        ``dets``, the kept boxes with their new scores as a last column, by falling score, and
+        ``keep``, their int64 indices. They are arrays or tensors as ``boxes`` is. Of equal scores
+        the earlier comes first. Boxes with a non-finite value are dropped. With ``wbf``, ``keep``
+        names the best member of each fused box.
+    """
+    found = Candidates(_array(boxes, np.float32), _array(scores, np.float32), _labels(idxs))
+    if found.boxes.shape == (0,):
+        found = found._replace(boxes=found.boxes.reshape(0, 4))
+    _check_shapes(found, 'boxes, scores and idxs')
+    threshold = nms_cfg.get('iou_threshold') if isinstance(nms_cfg, Mapping) else None
+    classes = None
+    if isinstance(threshold, Mapping) or values.is_sequence(threshold):
+        classes = int(found.labels.max(initial=0)) + 1
+    stages = cached(_nms_stages, nms_cfg, classes, class_agnostic)
+    result = pipeline.run(found, stages, device=getattr(boxes, 'device', 'cpu'))
+    dets = np.concatenate((result.boxes, result.scores[:, None]), 1)
+    if not _is_tensor(boxes):
+        return dets, result.rows
+
+    import torch
+
+    keep = torch.from_numpy(result.rows).to(boxes.device)
+    is_plain = boxes.dtype == scores.dtype == torch.float32
+    if is_plain and not (boxes.requires_grad or scores.requires_grad):
+        return torch.from_numpy(dets).to(boxes.device), keep
+    # Index the inputs for whatever suppression leaves as it is, to keep precision and gradients.
+    dtype = torch.promote_types(boxes.dtype, scores.dtype)
+    new = torch.from_numpy(dets).to(boxes.device, dtype)
+    kind = stages.suppression.type if stages.suppression else 'nms'
+    kept_boxes = new[:, :-1] if kind == 'wbf' or len(keep) == 0 else boxes[keep].to(dtype)
+    kept_scores = scores[keep].to(dtype) if kind == 'nms' else new[:, -1]
+    return torch.cat((kept_boxes, kept_scores[:, None]), 1), keep
+
+
+def weighted_boxes_fusion(
+    boxes_list: Sequence[Any],
+    scores_list: Sequence[Any],
+    labels_list: Sequence[Any],
+    weights: Sequence[float] | None = None,
+    iou_thr: float = 0.55,
+    skip_box_thr: float = 0.0,
+    conf_type: str = 'avg',
+    allows_overflow: bool = False,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Fuse the detections of several models: a drop-in for ensemble-boxes' function.
+
+    Args:
+        boxes_list: for each model (n, 4) as x1, y1, x2, y2; lists, arrays or tensors. If every
+            coordinate is within +-1.5 they count as normalised and are clipped to 0..1. Swapped
+            corners are put in order, and boxes without area or with a non-finite value dropped.
+        scores_list: for each model (n,).
+        labels_list: for each model (n,) whole numbers.
+        weights: one for each model; all 1 if None.
+        iou_thr: a box joins the cluster that it overlaps most, if by more than this.
+        skip_box_thr: boxes that score below this are dropped first.
+        conf_type: 'avg', 'max', 'box_and_model_avg' or 'absent_model_aware_avg'.
+        allows_overflow: let an 'avg' score pass 1.
+
+    Returns:
+        Boxes, scores and labels as float64 arrays, by falling score.
+    """
+    models = len(boxes_list)
+    if not models == len(scores_list) == len(labels_list):
+        raise InputError('boxes_list, scores_list and labels_list need one entry for each model')
+    cfg = dict(
+        type='wbf',
+        iou_threshold=values.fraction('iou_thr', iou_thr),
+        conf_type=conf_type,
+        allows_overflow=allows_overflow,
+    )
+    method = cached(_nms_stages, cfg, None, False).suppression
+    floor = values.number('skip_box_thr', skip_box_thr)
+    model_weights = values.weights('weights', _plain(weights), models)
+    found = _pooled(boxes_list, scores_list, labels_list, floor)
+    if len(found.scores) == 0:
+        return np.zeros((0, 4)), np.zeros(0), np.zeros(0)
+    assert method is not None
+    rows, boxes, scores = fuse_boxes(found, found.labels, method, model_weights)
+    order = np.argsort(-scores, kind='stable')
+    return boxes[order], scores[order], found.labels[rows[order]].astype(np.float64)
+
+
+def _nms_stages(cfg: Any, classes: int | None, class_agnostic: bool) -> Stages:
+    if isinstance(cfg, Mapping):
+        cfg = {'class_agnostic': class_agnostic, **cfg}
+    if classes is not None and classes > 1_000_000:
+        raise InputError('a per-class iou_threshold needs idxs below 1,000,000')
+    method = parse_nms('nms_cfg', cfg, Classes(classes, open_ended=True))
+    return Stages(suppression=method, label_bound=classes)
+
+
+def _pooled(
+    boxes_list: Sequence[Any], scores_list: Sequence[Any], labels_list: Sequence[Any], floor: float
+) -> Candidates:
+    """The usable boxes of all models, in float64."""
+    parts = [(np.zeros((0, 4)), np.zeros(0), np.zeros(0, np.int64), np.zeros(0, np.int64))]
+    for model, (boxes, scores, labels) in enumerate(zip(boxes_list, scores_list, labels_list)):
+        part = Candidates(_array(boxes, np.float64), _array(scores, np.float64), _labels(labels))
+        if part.boxes.size or part.scores.size or part.labels.size:
+            _check_shapes(part, f'the boxes, scores and labels of model {model}', columns=4)
+            parts.append((*part[:3], np.full(len(part.labels), model, np.int64)))
+    boxes, scores, labels, sources = map(np.concatenate, zip(*parts))
+    finite = np.isfinite(boxes).all(1) & np.isfinite(scores)
+    if not finite.all():
+        log_non_finite_once()
+        boxes[~finite] = 0
+    if np.abs(boxes).max(initial=0) < _NORMALISED_BELOW:
+        boxes = boxes.clip(0, 1)
+    x1, y1, x2, y2 = boxes.T
+    boxes = np.stack(
+        (np.minimum(x1, x2), np.minimum(y1, y2), np.maximum(x1, x2), np.maximum(y1, y2)), 1
+    )
+    usable = (x1 != x2) & (y1 != y2) & (scores >= floor)
+    return Candidates(boxes, scores, labels, sources=sources).take(np.flatnonzero(usable))
+
+
+def _is_tensor(value: Any) -> bool:
+    return hasattr(value, 'detach')
+
+
+def _plain(value: Any) -> Any:
+    """A tensor as an array, and anything else as it is."""
+    if not _is_tensor(value):
+        return value
+    value = (value.detach() if value.requires_grad else value).cpu()
+    # NumPy has no bfloat16.
+    return (value.float() if value.element_size() == 2 else value).numpy()
+
+
+def _array(value: Any, dtype: Any) -> np.ndarray:
+    return as_array(_plain(value), dtype)
+
+
+def _labels(value: Any) -> np.ndarray:
+    given = np.asarray(_plain(value))
+    if given.dtype.kind == 'f' and not (np.isfinite(given) & (given == np.rint(given))).all():
+        raise InputError('labels must be whole numbers')
+    return as_array(given, np.int64)
+
+
+def _check_shapes(found: Candidates, what: str, columns: int | None = None) -> None:
+    boxes, scores, labels = found[:3]
+    fits = boxes.ndim == 2 and boxes.shape[:1] == scores.shape == labels.shape
+    if not fits or boxes.shape[1] < 4 or columns not in (None, boxes.shape[1]):
+        raise InputError(
+            f'{what} must have the shapes (n, 4), (n,) and (n,), '
+            f'but have {boxes.shape}, {scores.shape} and {labels.shape}'
+        )
