@@ -1,0 +1,39 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import mmdet
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    'seeded', derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile('seeded')
+
+TEST_PY = Path(mmdet.__file__).parent / '.mim' / 'tools' / 'test.py'
+
+
+@pytest.fixture(scope='session')
+def assets():
+    folder = os.environ.get('MMDET_POSTPROC_ASSETS')
+    if not folder:
+        pytest.skip('set MMDET_POSTPROC_ASSETS to the folder of real images and trained detectors')
+    return Path(folder).resolve()
+
+
+@pytest.fixture(scope='session')
+def mmdet_test(tmp_path_factory):
+    """Run mmdet's own tools/test.py, and return the box mAP that it prints."""
+
+    def run(config, checkpoint, *args, cwd=None, launcher=()):
+        command = [sys.executable, *launcher, TEST_PY, config, checkpoint]
+        command += ['--work-dir', tmp_path_factory.mktemp('work')]
+        command += ['--eval', 'bbox'] * mmdet.__version__.startswith('2.') + list(args)
+        done = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
+        return float(re.findall(r"bbox_mAP(?::|',) ([\d.]+)", done.stdout)[-1])
+
+    return run

@@ -1,0 +1,117 @@
+"""Both scans against the slow reference, and so against each other."""
+
+import numpy as np
+import pytest
+import reference
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mmdet_postproc.core.fuse import fuse
+from mmdet_postproc.core.options.settings import UNLIMITED, Fusion, Selection
+from mmdet_postproc.core.select import Field, Outputs, activate, settle
+from mmdet_postproc.core.select.device import scan_on_device
+from mmdet_postproc.core.select.host import scan_on_host
+from mmdet_postproc.core.select.rule import scan_rule
+
+kinds = st.sampled_from(['cls', 'fused'])
+selections = st.builds(
+    Selection,
+    score_thr=st.sampled_from([-1.0, 0.0, 0.001, 0.05, 0.25, 0.5, 0.9, 1.0]),
+    inclusive=st.booleans(),
+    threshold_on=kinds,
+    factor_thr=st.sampled_from([None, None, 0.2, 0.5]),
+    nms_pre=st.sampled_from([0, 1, 3, 20, 150, UNLIMITED]),
+    topk_on=kinds,
+    topk_scope=st.sampled_from(['level', 'image', 'priors']),
+    multi_label=st.booleans(),
+)
+fusions = st.sampled_from(
+    [Fusion('power', pair) for pair in [(1.0, 1.0), (0.5, 0.5), (1.0, 0.0), (1.4, 0.6), (0.0, 1.0)]]
+    + [Fusion('mean', None, lambda scores, factors: (scores + factors) / 2)]
+)
+VALUES = {
+    'normal': lambda shape: torch.randn(shape) * 2 - 1,
+    'ties': lambda shape: torch.randint(-2, 3, shape).float(),
+    'flat': torch.zeros,
+    'saturated': lambda shape: torch.randn(shape) * 12,
+    'extreme': lambda shape: torch.tensor([np.nan, np.inf, -np.inf, -200, 0, 1, 1, 2, 2, 2, 3, 3])[
+        torch.randint(12, shape)
+    ],
+}
+
+
+@st.composite
+def batches(draw):
+    torch.manual_seed(draw(st.integers(0, 2**16)))
+    classes, anchors = draw(st.sampled_from([(1, 1), (3, 2), (5, 1), (70, 1)]))
+    sizes = [(2, 3), (1, 1)] if classes == 70 else [(11, 13), (3, 2)]
+    values, activated = VALUES[draw(st.sampled_from(list(VALUES)))], draw(st.booleans())
+    dtype = draw(st.sampled_from([torch.float32, torch.float16, torch.bfloat16, torch.float64]))
+    layout = draw(st.sampled_from([torch.contiguous_format, torch.channels_last, 'sliced']))
+
+    def make(channels):
+        maps = [values((2, anchors * channels, h, w + 1)) for h, w in sizes]
+        maps = [(m.sigmoid() if activated else m).to(dtype)[..., 1:] for m in maps]
+        return maps if layout == 'sliced' else [m.contiguous(memory_format=layout) for m in maps]
+
+    if draw(st.booleans()):
+        return Outputs(Field(make(classes)), Field(make(4)), Field(make(1)), classes, activated)
+    packed = make(5 + classes)
+    cls, preds, factor = (Field(packed, s) for s in (slice(5, None), slice(4), slice(4, 5)))
+    return Outputs(cls, preds, factor, 5 + classes, activated)
+
+
+def on_device(name):
+    def scan(outputs, rule, inclusive):
+        moved = (Field([m.to(name) for m in field.levels], field.window) for field in outputs[:3])
+        return scan_on_device(Outputs(*moved, *outputs[3:]), rule, inclusive, 2)
+
+    return scan
+
+
+SCANS = {'host': lambda outputs, rule, _: scan_on_host(outputs, rule, 2), 'torch': on_device('cpu')}
+
+
+@pytest.mark.parametrize('scan', SCANS)
+@settings(max_examples=300)
+@given(batches(), selections, fusions)
+def test_scan_and_settle_choose_what_the_reference_does(scan, outputs, selection, fusion):
+    rule = scan_rule(selection, fusion, True, outputs.activated)
+    cls_maps, pred_maps, factor_maps = outputs.separate_maps()
+    classes = cls_maps[0].shape[1] // outputs.anchors(0)
+    for image, survivors in enumerate(SCANS[scan](outputs, rule, selection.inclusive)):
+        scores, factors = activate(survivors, outputs.activated)
+        rows = settle(survivors.places, scores, factors, selection, fusion)
+        expected = reference.select(
+            [level[image] for level in cls_maps],
+            [level[image] for level in factor_maps],
+            classes,
+            selection,
+            lambda s, f: fuse(s, f, fusion),
+            outputs.activated,
+        )
+        assert list(map(tuple, survivors.places[rows].tolist())) == expected
+        preds = [m[image].float().permute(1, 2, 0).reshape(-1, 4).numpy() for m in pred_maps]
+        for values, (level, prior, _) in zip(survivors.values[rows], expected):
+            assert np.array_equal(values[2:], preds[level][prior], equal_nan=True)
+
+
+@pytest.mark.parametrize('dtype', [torch.float16, torch.bfloat16])
+def test_every_half_precision_value_is_read_exactly(dtype):
+    every = torch.arange(-(2**15), 2**15).short().view(dtype).view(1, 4, 128, 128)
+    outputs = Outputs(Field([torch.zeros(1, 1, 128, 128)]), Field([every]), None, 1)
+    selection = Selection(0.0, False, 'cls', None, UNLIMITED, 'cls', 'level', True)
+    (survivors,) = scan_on_host(outputs, scan_rule(selection, Fusion(), False, False), 1)
+    assert np.array_equal(survivors.values[:, 2:].T, every.float().view(4, -1), equal_nan=True)
+
+
+@pytest.mark.parametrize('values', ['normal', 'flat', 'saturated'])
+def test_the_host_scan_keeps_little_more_than_the_limit(values):
+    torch.manual_seed(0)
+    outputs = Outputs(
+        Field([VALUES[values]((1, 80, 60, 60))]), Field([torch.zeros(1, 4, 60, 60)]), None, 80
+    )
+    selection = Selection(0.001, False, 'cls', None, 1000, 'cls', 'level', True)
+    (survivors,) = scan_on_host(outputs, scan_rule(selection, Fusion(), False, False), 1)
+    assert 1000 <= len(survivors.places) < (30_000 if values == 'saturated' else 1100)

@@ -1,0 +1,129 @@
+"""The pipeline's kernels against the slow reference, ties and degenerate boxes included."""
+
+import numpy as np
+import pytest
+import reference
+from bench.scenes import clustered_boxes
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mmdet_postproc.core import pipeline
+from mmdet_postproc.core.candidates import Candidates
+from mmdet_postproc.core.options import HeadTraits, parse
+
+CLASSES = 3
+fractions = st.sampled_from([0, 0.1, 0.25, 0.3, 0.5, 0.7, 1])
+
+
+def per_class(values):
+    return st.lists(values, min_size=CLASSES, max_size=CLASSES)
+
+
+@st.composite
+def scenes(draw, exact=True):
+    """Small whole-number boxes make ties, copies, lines and inside-out boxes common."""
+    rng = np.random.default_rng(draw(st.integers(0, 2**16)))
+    count = draw(st.sampled_from([1, 2, 5, 16, 17, 40, 90, 270]))
+    if not exact or draw(st.booleans()):
+        boxes, scores, _ = clustered_boxes(count, rng.integers(2**16))
+        boxes[0] = draw(st.sampled_from([boxes[0].tolist(), [-1e6, -1e6, 1e7, 1e7]]))
+    else:
+        corners = rng.integers(-6, 6, (count, 2))
+        boxes = np.concatenate((corners, corners + rng.integers(-1, 7, (count, 2))), 1)
+        scores = rng.integers(0, 9, count) / 8
+    labels = rng.integers(draw(st.sampled_from([1, CLASSES])), size=count)
+    return Candidates(boxes.astype(np.float32), scores.astype(np.float32), labels)
+
+
+@st.composite
+def groupings(draw):
+    """Keys for nms and for postproc, and the group of each class that they mean."""
+    return draw(
+        st.sampled_from(
+            [
+                ({}, {}, np.arange(CLASSES)),
+                (dict(class_agnostic=True), {}, np.zeros(CLASSES)),
+                ({}, dict(class_groups=[[2, 0]]), np.array([0, 1, 0])),
+            ]
+        )
+    )
+
+
+limits = st.one_of(
+    st.just(([0] * CLASSES, [999] * CLASSES, 999)),
+    st.tuples(per_class(fractions), per_class(st.integers(0, 9)), st.integers(0, 20)),
+)
+
+
+def run(found, nms, postproc=(), limits=([0] * CLASSES, [999] * CLASSES, 999)):
+    postproc = dict(postproc, conf_thr=limits[0], max_per_class=limits[1])
+    cfg = dict(nms=nms, max_per_img=limits[2], postproc=postproc)
+    before = [field.copy() for field in found[:3]]
+    result = pipeline.run(found, parse(cfg, HeadTraits(has_factor=False, num_classes=CLASSES)).stages)
+    assert all(map(np.array_equal, before, found))
+    assert result.labels.tolist() == found.labels[result.rows].tolist()
+    return result
+
+
+@pytest.mark.parametrize('method', ['hard', 'naive', 'linear', 'gaussian'])
+@given(
+    scenes(),
+    per_class(fractions),
+    st.sampled_from(['iou', 'diou', 'ios']),
+    st.sampled_from([0, 1]),
+    st.sampled_from([0, 1e-3, 0.25]),
+    groupings(),
+    limits,
+)
+def test_greedy(method, found, thresholds, metric, offset, floor, grouping, limits):
+    nms = dict(grouping[0], iou_threshold=thresholds, metric=metric, offset=offset)
+    if method != 'hard':
+        nms.update(type='soft_nms', method=method, sigma=0.4, min_score=floor)
+    groups, each = grouping[2][found.labels], np.array(thresholds)[found.labels]
+    kept = reference.greedy(*found[:2], groups, each, method, metric, offset, 0.4, floor)
+    kept = reference.limit(kept, found.labels, *limits)
+    result = run(found, nms, grouping[1], limits)
+    assert result.rows.tolist() == [index for index, _ in kept]
+    np.testing.assert_allclose(result.scores, [score for _, score in kept], rtol=1e-5, atol=1e-30)
+    assert np.array_equal(result.boxes, found.boxes[result.rows])
+
+
+@given(scenes(), st.sampled_from(['linear', 'gaussian']), groupings(), limits)
+def test_matrix(found, kernel, grouping, limits):
+    nms = dict(grouping[0], type='matrix_nms', kernel=kernel, sigma=1.5, min_score=0.0101)
+    scores = reference.matrix(*found[:2], grouping[2][found.labels], kernel, 1.5)
+    result = run(found, nms, grouping[1])
+    assert sorted(result.rows) == [i for i, score in enumerate(scores) if score >= 0.0101]
+    np.testing.assert_allclose(result.scores, np.array(scores)[result.rows], rtol=1e-5)
+    pairs = list(zip(result.rows, result.scores))
+    assert pairs == reference.by_score(pairs)
+    limited = run(found, nms, grouping[1], limits)
+    assert list(zip(limited.rows, limited.scores)) == reference.limit(pairs, found.labels, *limits)
+
+
+@given(scenes(exact=False), per_class(fractions), groupings())
+def test_wbf(found, thresholds, grouping):
+    each = np.array(thresholds)[found.labels]
+    clusters = reference.wbf(*found[:2], grouping[2][found.labels], each)
+    result = run(found, dict(grouping[0], type='wbf', iou_threshold=thresholds), grouping[1])
+    assert result.rows.tolist() == list(clusters)
+    assert np.array_equal(result.scores, found.scores[result.rows])
+    np.testing.assert_allclose(result.boxes, list(clusters.values()), rtol=1e-6)
+
+
+@given(scenes(), st.sampled_from(['score', 'paa']), fractions, st.sampled_from(['nms', 'soft_nms']))
+def test_voting(found, method, min_iou, kind):
+    nms, few = dict(type=kind, iou_threshold=0.5), ([0] * CLASSES, [9] * CLASSES, 12)
+    plain = run(found, nms, limits=few)
+    result = run(found, nms, dict(voting=method, voting_iou=min_iou), few)
+    assert np.array_equal(result.rows, plain.rows)
+    assert np.array_equal(result.scores, plain.scores)
+    for box, before, label in zip(result.boxes, plain.boxes, plain.labels):
+        expected = reference.vote(before, label, *found[:3], method, min_iou)
+        np.testing.assert_allclose(box, expected, rtol=1e-5, atol=1e-5)
+
+
+@given(scenes(), limits)
+def test_no_suppression_still_sorts_and_limits(found, limits):
+    kept = reference.limit(reference.by_score(enumerate(found.scores)), found.labels, *limits)
+    assert run(found, None, limits=limits).rows.tolist() == [index for index, _ in kept]

@@ -1,0 +1,144 @@
+"""Slow, obviously right versions of each stage, written from the formulas.
+
+Geometry is float32, as the kernels' is, so that a threshold cuts both at the same place.
+"""
+
+import math
+
+import numpy as np
+import torch
+
+from mmdet_postproc.core.select.settle import sigmoid
+
+F = np.float32
+
+
+def overlap(a, b, metric='iou', offset=0):
+    def side(low, high):
+        return high - low + F(offset)
+
+    def area(box):
+        return side(box[0], box[2]) * side(box[1], box[3])
+
+    width, height = (side(max(a[i], b[i]), min(a[i + 2], b[i + 2])) for i in (0, 1))
+    if width <= 0 or height <= 0:
+        return F(0)
+    shared = width * height
+    if metric == 'ios':
+        return shared / min(area(a), area(b))
+    value = shared / (area(a) + area(b) - shared)
+    if metric == 'diou':
+        dx, dy = (((a[i] - b[i]) + (a[i + 2] - b[i + 2])) / F(2) for i in (0, 1))
+        width, height = (side(min(a[i], b[i]), max(a[i + 2], b[i + 2])) for i in (0, 1))
+        value -= (dx * dx + dy * dy) / (width * width + height * height)
+    return max(value, F(0))
+
+
+def by_score(pairs):
+    return sorted(pairs, key=lambda pair: (-pair[1], pair[0]))
+
+
+def greedy(boxes, scores, groups, thresholds, method, metric='iou', offset=0, sigma=0.5, floor=0):
+    """[(index, score)] of hard NMS or Soft-NMS. ``thresholds`` has one entry for each box."""
+    left = {i: F(score) for i, score in enumerate(scores) if method == 'hard' or score >= F(floor)}
+    kept = []
+    while left:
+        best = by_score(left.items())[0][0]
+        kept.append((best, left.pop(best)))
+        for i in [i for i in left if groups[i] == groups[best]]:
+            amount = overlap(boxes[best], boxes[i], metric, offset)
+            if method == 'gaussian':
+                left[i] *= F(math.exp(-(amount * amount) / F(sigma)))
+            elif method != 'hard' and amount >= F(thresholds[i]):
+                left[i] *= F(1) - amount if method == 'linear' else F(0)
+            if amount > F(thresholds[i]) if method == 'hard' else left[i] < F(floor):
+                del left[i]
+    return kept
+
+
+def matrix(boxes, scores, groups, kernel, sigma):
+    """Every box's decayed score."""
+
+    def f(x):
+        return 1 - float(x) if kernel == 'linear' else math.exp(-sigma * float(x) ** 2)
+
+    order = [i for i, _ in by_score(enumerate(scores))]
+    better = {j: [i for i in order[:k] if groups[i] == groups[j]] for k, j in enumerate(order)}
+    most = {j: max((overlap(boxes[i], boxes[j]) for i in better[j]), default=0) for j in order}
+    return [
+        scores[j]
+        * min(
+            (f(overlap(boxes[i], boxes[j])) / f(most[i]) for i in better[j] if f(most[i])),
+            default=1,
+        )
+        for j in range(len(scores))
+    ]
+
+
+def wbf(boxes, scores, groups, thresholds):
+    """{best member: fused box} for the boxes of one head."""
+    boxes, scores, clusters = boxes.astype(float), scores.astype(float), []
+
+    def fused(members):
+        return np.average(boxes[members], 0, scores[members])
+
+    for i, _ in by_score(enumerate(scores)):
+        own = [members for members in clusters if groups[members[0]] == groups[i]]
+        ious = [overlap(boxes[i], fused(members)) for members in own]
+        if ious and max(ious) > thresholds[i]:
+            own[int(np.argmax(ious))].append(i)
+        else:
+            clusters.append([i])
+    return {members[0]: fused(members) for members in clusters}
+
+
+def vote(box, label, boxes, scores, labels, method, min_iou):
+    weights = []
+    for other, score, other_label in zip(boxes, scores, labels):
+        iou = overlap(box, other)
+        closeness = math.exp(-((1 - float(iou)) ** 2) / 0.025) if method == 'paa' else 1
+        weights.append(float(score) * closeness * (other_label == label and iou > F(min_iou)))
+    return np.average(boxes, 0, weights) if sum(weights) else box
+
+
+def limit(kept, labels, conf_thr, max_per_class, max_per_img):
+    leaving = []
+    for index, score in kept:
+        label = labels[index]
+        earlier = sum(labels[other] == label for other, _ in leaving)
+        if score >= F(conf_thr[label]) and earlier < max_per_class[label]:
+            leaving.append((index, score))
+    return leaving[:max_per_img]
+
+
+def select(cls_maps, factor_maps, classes, selection, fuse, activated=False):
+    """[(level, prior, label)] of one image, from maps of shape (anchors * channels, H, W)."""
+    chosen, pools = [], {}
+    for level, (cls_map, factor_map) in enumerate(zip(cls_maps, factor_maps)):
+        raw = cls_map.float().permute(1, 2, 0).reshape(-1, classes)
+        factors = factor_map.float().permute(1, 2, 0).reshape(-1, 1).expand_as(raw)
+        scores, factors = (t.numpy() if activated else sigmoid(t).numpy() for t in (raw, factors))
+        kinds = {'cls': scores, 'fused': fuse(scores, np.ascontiguousarray(factors))}
+        whole_priors = not selection.multi_label or (
+            selection.topk_scope == 'priors' and selection.nms_pre < 2**62
+        )
+        for prior, label in np.ndindex(*raw.shape):
+            broken = raw[prior] if whole_priors else raw[prior, label]
+            if torch.isnan(broken).any() or np.isnan(factors[prior, 0]):
+                continue
+            if not selection.multi_label and label != raw[prior].argmax():
+                continue
+            tested, floor = kinds[selection.threshold_on][prior, label], F(selection.score_thr)
+            if not (tested >= floor if selection.inclusive else tested > floor):
+                continue
+            if factors[prior, 0] >= F(selection.factor_thr or 0):
+                pool = pools.setdefault(0 if selection.topk_scope == 'image' else level, [])
+                pool.append(((level, prior, label), kinds[selection.topk_on][prior, label]))
+    for pool in pools.values():
+        places = [place for place, _ in by_score(pool)]
+        if selection.topk_scope == 'priors':
+            priors = list(dict.fromkeys(place[1] for place in places))[: selection.nms_pre]
+            chosen += [place for place in places if place[1] in priors]
+        else:
+            chosen += places[: selection.nms_pre]
+    return chosen
