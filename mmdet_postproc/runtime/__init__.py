@@ -4,51 +4,89 @@
     ``'mmdet2'`` or ``'mmdet3'``, the dialect that a config must be written in.
 ``POSTPROCESS_METHOD``
     The dense head's method that turns a batch of network outputs into detections.
+``add_cfg_options(parser)``
+    Gives a command mmdet's ``--cfg-options``, as the dict ``args.cfg_options``.
+``load_config(path, options=None)``, ``to_plugin(config)``
+    Read a config, and make a copy of it whose head is the plugin's.
+``plain(config)``
+    A copy of the settings in built-in dicts.
 ``coco_test_options(annotations, images, classes)``
     The options that point a config's test split at a data set in COCO format.
 ``build_detector(config, checkpoint=None)``
     The detector on the CPU, in evaluation mode.
 ``run_test(config, detector)``
     mmdet's own test loop over the test split, as an :class:`Evaluation`.
+``Split(config, name)``
+    The ``'val'`` or ``'test'`` split: its ground truth, and predictions for any of its images.
 
 mmdet prints as it works. Wrap the calls in :func:`quiet` to keep that from the user.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+import argparse
+import importlib
+from typing import TYPE_CHECKING, Any
 
-from ..stack import MMDET2
 from .common import Detections, Evaluation, quiet
 
-if MMDET2:
-    from . import mmdet2 as _backend
-else:
-    from . import mmdet3 as _backend  # type: ignore[no-redef]
-
-NAME = _backend.NAME
-POSTPROCESS_METHOD = _backend.POSTPROCESS_METHOD
-coco_test_options = _backend.coco_test_options
-build_detector = _backend.build_detector
-run_test = _backend.run_test
+if TYPE_CHECKING:
+    from .calls import (
+        NAME,
+        POSTPROCESS_METHOD,
+        ConfigDict,
+        Split,
+        build_detector,
+        coco_test_options,
+        load_config,
+        plain,
+        run_test,
+        to_plugin,
+    )
 
 __all__ = [
     'NAME',
     'POSTPROCESS_METHOD',
+    'ConfigDict',
     'Detections',
     'Evaluation',
+    'Split',
+    'add_cfg_options',
     'build_detector',
     'coco_test_options',
     'load_config',
+    'plain',
     'quiet',
     'run_test',
+    'to_plugin',
 ]
 
 
-def load_config(path: str | Path, options: Mapping[str, Any] | None = None) -> Any:
-    """Read a config and do its ``custom_imports``. ``options`` are as in ``--cfg-options``."""
-    config = _backend.Config.fromfile(str(path))
-    config.merge_from_dict(dict(options or {}))
-    return config
+def __getattr__(name: str) -> Any:
+    """mmdet is imported on first use, so that the command line can be built without it."""
+    if name not in __all__:
+        raise AttributeError(f'module {__name__!r} has no attribute {name!r}')
+    return getattr(importlib.import_module('.calls', __name__), name)
+
+
+def add_cfg_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        '--cfg-options',
+        nargs='+',
+        action=_CfgOptions,
+        default={},
+        metavar='KEY=VALUE',
+        help="change settings of the config, as in mmdet's tools/test.py",
+    )
+
+
+class _CfgOptions(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, values: Any, option: Any = None) -> None:
+        for value in values:
+            if '=' not in value:
+                parser.error(f'{option} takes KEY=VALUE, not {value!r}')
+        from .calls import backend
+
+        earlier = getattr(namespace, self.dest)
+        backend.DictAction(self.option_strings, self.dest)(parser, namespace, values)
+        setattr(namespace, self.dest, {**earlier, **getattr(namespace, self.dest)})

@@ -7,12 +7,20 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..errors import InputError
+
 _STDOUT = 1
+
+#: The kinds of annotation. Only an object must be found. A detection is neither right nor wrong if
+#: it lies in a crowd region, or if it matches a difficult object.
+OBJECT, CROWD, DIFFICULT = range(3)
+#: The label of a region that is ignored for every class.
+ANY_CLASS = -1
 
 
 class Detections(NamedTuple):
@@ -28,6 +36,53 @@ class Evaluation(NamedTuple):
 
     metrics: dict[str, float]  # under mmdet's names, such as 'bbox_mAP', without a prefix
     detections: list[Detections]  # in the order of the data set
+
+
+class Truth(NamedTuple):
+    """The annotations of one image, or of several in a row."""
+
+    boxes: np.ndarray  # (N, 4) float64, x y width height: the numbers that COCO's evaluation uses
+    labels: np.ndarray  # (N,) int64
+    kinds: np.ndarray  # (N,) int64
+
+    @classmethod
+    def from_corners(cls, corners: Any, labels: Any, kinds: Any) -> Truth:
+        boxes = np.array(corners, np.float64)
+        if boxes.size and boxes.shape[1:] != (4,):
+            raise InputError('the ground truth must be upright boxes of 4 numbers')
+        boxes = boxes.reshape(-1, 4)
+        boxes[:, 2:] -= boxes[:, :2]
+        return cls(boxes, np.array(labels, np.int64), np.array(kinds, np.int64))
+
+    @classmethod
+    def from_coco(cls, annotations: Sequence[Any], label_of: Mapping[Any, int]) -> Truth:
+        """mmdet's COCO data sets drop thin boxes for training, but its metric counts them."""
+        known = [entry for entry in annotations if entry['category_id'] in label_of]
+        return cls(
+            np.array([entry['bbox'] for entry in known], np.float64).reshape(-1, 4),
+            np.array([label_of[entry['category_id']] for entry in known], np.int64),
+            np.array([CROWD if entry.get('iscrowd') else OBJECT for entry in known], np.int64),
+        )
+
+
+class Sample(NamedTuple):
+    """One image of a data set."""
+
+    path: str
+    truth: Truth
+    coco_id: Any = None
+
+
+@contextlib.contextmanager
+def explained(what: str) -> Iterator[None]:
+    """mmdet raises errors of any type for a user's mistake. Turn them into one line."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        reason = ' '.join(str(error).split())
+        raise InputError(f'{what}: {type(error).__name__}: {reason[:400]}') from error
 
 
 @contextlib.contextmanager

@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import copy
+import functools
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from mmcv import Config
-from mmcv.runner import load_checkpoint
-from mmdet import models
+import torch
+from mmcv import Config, ConfigDict, DictAction
+from mmcv.parallel import collate
+from mmcv.runner import CheckpointLoader, wrap_fp16_model
+from mmdet import datasets, models
 from mmdet.apis import single_gpu_test
-from mmdet.datasets import build_dataloader, build_dataset
-from mmdet.utils import build_dp, get_device
+from mmdet.models.builder import MODELS
+from mmdet.utils import build_dp, get_device, replace_cfg_vals, update_data_root
 from torch import nn
+from torch.utils.data import DataLoader
 
-from .common import Detections, Evaluation
+from .common import ANY_CLASS, CROWD, DIFFICULT, OBJECT, Detections, Evaluation, Sample, Truth
+
+__all__ = ['MODELS', 'CheckpointLoader', 'Config', 'ConfigDict', 'DictAction']
 
 NAME = 'mmdet2'
 POSTPROCESS_METHOD = 'get_bboxes'
@@ -29,16 +37,106 @@ def coco_test_options(annotations: Path, images: Path, classes: Sequence[str]) -
     }
 
 
-def build_detector(config: Config, checkpoint: str | Path | None = None) -> nn.Module:
-    detector = models.build_detector(config.model)
-    if checkpoint is not None:
-        load_checkpoint(detector, str(checkpoint), map_location='cpu', strict=True)
-    return detector.eval()
+def read_config(path: str) -> Config:
+    """With the rewriting that mmdet's tools do before they use a config."""
+    written = Config.fromfile(path)
+    config = Config(plain(replace_cfg_vals(written)), written.text, written.filename)
+    update_data_root(config)
+    if 'model' in config and config.get('test_cfg') and not config.model.get('test_cfg'):
+        config.model.test_cfg = config.pop('test_cfg')  # where early 2.x configs have it
+    return config
+
+
+def plain(config: Config) -> dict[str, Any]:
+    return copy.deepcopy(config._cfg_dict.to_dict())
+
+
+def enter_scope(config: Config) -> None:
+    """mmdet 2 has one scope only."""
+
+
+def build_model(config: Config) -> nn.Module:
+    return models.build_detector(copy.deepcopy(config.model))
+
+
+def split_settings(config: Config, name: str) -> dict[str, Any] | None:
+    data = plain(config).get('data', {})
+    if not data.get(name):
+        return None
+    loader = data.get(f'{name}_dataloader', {})
+    parts = data[name] if isinstance(data[name], list) else [data[name]]
+    sizes = [part.pop('samples_per_gpu', loader.get('samples_per_gpu', 1)) for part in parts]
+    for part in parts:
+        if max(sizes) > 1 and 'pipeline' in part:
+            part['pipeline'] = datasets.replace_ImageToTensor(part['pipeline'])
+    return dict(
+        dataset=data[name],
+        batch_size=max(sizes),
+        half=config.get('fp16') is not None,
+        workers=loader.get('workers_per_gpu', data.get('workers_per_gpu', 2)),
+    )
+
+
+def build_dataset(settings: Mapping[str, Any]) -> Any:
+    described = Config(copy.deepcopy(dict(settings))).dataset
+    return datasets.build_dataset(described, dict(test_mode=True))
+
+
+def class_names(dataset: Any) -> Sequence[str] | None:
+    return dataset.CLASSES
+
+
+def samples(dataset: Any) -> Iterator[Sample]:
+    readers = ('get_ann_info', '_parse_ann_info')
+    stock = datasets.CocoDataset
+    is_coco = all(getattr(type(dataset), name, None) is getattr(stock, name) for name in readers)
+    ignored = DIFFICULT if isinstance(dataset, datasets.XMLDataset) else CROWD
+    for index, entry in enumerate(dataset.data_infos):
+        path = os.path.join(dataset.img_prefix or '', entry['filename'])
+        if is_coco:
+            annotations = dataset.coco.loadAnns(dataset.coco.get_ann_ids(img_ids=[entry['id']]))
+            yield Sample(path, Truth.from_coco(annotations, dataset.cat2label), entry['id'])
+            continue
+        found = dataset.get_ann_info(index)
+        regions = found.get('bboxes_ignore')
+        regions = [] if regions is None else regions
+        labels = found.get('labels_ignore')
+        truth = Truth.from_corners(
+            [*found['bboxes'], *regions],
+            [*found['labels'], *([ANY_CLASS] * len(regions) if labels is None else labels)],
+            [OBJECT] * len(found['bboxes']) + [ignored] * len(regions),
+        )
+        yield Sample(path, truth)
+
+
+def predict(
+    detector: nn.Module,
+    dataset: Any,
+    settings: Mapping[str, Any],
+    indices: Sequence[int],
+    device: torch.device,
+) -> Iterator[list[Detections]]:
+    size = settings['batch_size']
+    batches = DataLoader(
+        dataset,
+        size,
+        sampler=list(indices),
+        num_workers=settings['workers'],
+        collate_fn=functools.partial(collate, samples_per_gpu=size),
+    )
+    if settings['half']:
+        wrap_fp16_model(detector)
+    wrapped = build_dp(detector, device.type, device_ids=[device.index or 0])
+    for batch in batches:
+        with torch.no_grad():
+            results = wrapped(return_loss=False, rescale=True, **batch)
+        # A detector with masks gives each image a pair of boxes and masks.
+        yield [_join_classes(r[0] if isinstance(r, tuple) else r) for r in results]
 
 
 def run_test(config: Config, detector: nn.Module) -> Evaluation:
-    dataset = build_dataset(config.data.test, dict(test_mode=True))
-    loader = build_dataloader(
+    dataset = build_dataset(dict(dataset=config.data.test))
+    loader = datasets.build_dataloader(
         dataset, samples_per_gpu=1, workers_per_gpu=0, dist=False, shuffle=False
     )
     results = single_gpu_test(build_dp(detector, get_device(), device_ids=[0]), loader)

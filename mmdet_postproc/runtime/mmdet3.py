@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+import copy
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from mmdet.registry import MODELS
-from mmengine import Config
+import torch
+from mmdet.datasets import CocoDataset, XMLDataset
+from mmdet.registry import DATASETS, MODELS
+from mmengine import Config, ConfigDict, DictAction
+from mmengine.fileio import get_local_path
 from mmengine.hooks import Hook
+from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import init_default_scope
-from mmengine.runner import Runner, load_checkpoint
+from mmengine.runner import CheckpointLoader, Runner, autocast
 from torch import nn
 
-from .common import Detections, Evaluation
+from .common import CROWD, DIFFICULT, OBJECT, Detections, Evaluation, Sample, Truth
+
+__all__ = ['MODELS', 'CheckpointLoader', 'Config', 'ConfigDict', 'DictAction']
 
 NAME = 'mmdet3'
 POSTPROCESS_METHOD = 'predict_by_feat'
@@ -29,12 +36,86 @@ def coco_test_options(annotations: Path, images: Path, classes: Sequence[str]) -
     }
 
 
-def build_detector(config: Config, checkpoint: str | Path | None = None) -> nn.Module:
-    init_default_scope(config.get('default_scope', 'mmdet'))
-    detector = MODELS.build(config.model)
-    if checkpoint is not None:
-        load_checkpoint(detector, str(checkpoint), map_location='cpu', strict=True)
-    return detector.eval()
+def read_config(path: str) -> Config:
+    return Config.fromfile(path)
+
+
+def plain(config: Config) -> dict[str, Any]:
+    """The classes and functions of a pure-Python config become their dotted names."""
+    return copy.deepcopy(config.to_dict())
+
+
+def enter_scope(config: Config) -> None:
+    init_default_scope(config.get('default_scope') or 'mmdet')
+
+
+def build_model(config: Config) -> nn.Module:
+    return revert_sync_batchnorm(MODELS.build(config.model))
+
+
+def split_settings(config: Config, name: str) -> dict[str, Any] | None:
+    loader = plain(config).get(f'{name}_dataloader')
+    if not loader:
+        return None
+    return dict(
+        dataset=loader['dataset'],
+        batch_size=loader.get('batch_size', 1),
+        collate=loader.get('collate_fn', dict(type='pseudo_collate')),
+        half=bool((config.get('test_cfg') or {}).get('fp16')),
+        workers=loader.get('num_workers', 0),
+    )
+
+
+def build_dataset(settings: Mapping[str, Any]) -> Any:
+    dataset = DATASETS.build(Config(copy.deepcopy(dict(settings))).dataset)
+    dataset.full_init()
+    return dataset
+
+
+def class_names(dataset: Any) -> Sequence[str] | None:
+    return dataset.metainfo.get('classes')
+
+
+def samples(dataset: Any) -> Iterator[Sample]:
+    entries = (dataset.get_data_info(index) for index in range(len(dataset)))
+    readers = ('load_data_list', 'parse_data_info')
+    if all(getattr(type(dataset), name, None) is getattr(CocoDataset, name) for name in readers):
+        with get_local_path(dataset.ann_file, backend_args=dataset.backend_args) as path:
+            by_image = dataset.COCOAPI(path).imgToAnns
+        for entry in entries:
+            truth = Truth.from_coco(by_image[entry['img_id']], dataset.cat2label)
+            yield Sample(entry['img_path'], truth, entry['img_id'])
+        return
+    ignored = DIFFICULT if isinstance(dataset, XMLDataset) else CROWD
+    for entry in entries:
+        instances = entry.get('instances', ())
+        truth = Truth.from_corners(
+            [instance['bbox'] for instance in instances],
+            [instance['bbox_label'] for instance in instances],
+            [ignored if instance.get('ignore_flag') else OBJECT for instance in instances],
+        )
+        yield Sample(str(entry.get('img_path')), truth)
+
+
+def predict(
+    detector: nn.Module,
+    dataset: Any,
+    settings: Mapping[str, Any],
+    indices: Sequence[int],
+    device: torch.device,
+) -> Iterator[list[Detections]]:
+    loader = dict(
+        dataset=dataset,
+        sampler=list(indices),
+        batch_size=settings['batch_size'],
+        num_workers=settings['workers'],
+        collate_fn=copy.deepcopy(settings['collate']),
+    )
+    detector.to(device)
+    for batch in Runner.build_dataloader(loader):
+        with torch.no_grad(), autocast(device.type, enabled=settings['half']):
+            results = detector.test_step(batch)
+        yield list(map(_detections, results))
 
 
 def run_test(config: Config, detector: nn.Module) -> Evaluation:
@@ -64,6 +145,10 @@ class _Collector(Hook):
     def after_test_iter(
         self, runner: Runner, batch_idx: int, data_batch: Any = None, outputs: Sequence = ()
     ) -> None:
-        for sample in outputs:
-            found = sample.pred_instances.cpu().numpy()
-            self.detections.append(Detections(found.bboxes, found.scores, found.labels))
+        self.detections.extend(map(_detections, outputs))
+
+
+def _detections(sample: Any) -> Detections:
+    found = sample.pred_instances
+    boxes = getattr(found.bboxes, 'tensor', found.bboxes)
+    return Detections(*(values.cpu().numpy() for values in (boxes, found.scores, found.labels)))

@@ -1,0 +1,135 @@
+"""The calls that the package exports, on the backend for the installed mmdet."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..errors import InputError
+from ..heads import TWINS, PostProcMixin
+from ..heads.catalog import is_stock
+from ..heads.guards import how_to_serve
+from ..stack import MMDET2
+from .common import Detections, explained
+
+if MMDET2:
+    from . import mmdet2 as backend
+else:
+    from . import mmdet3 as backend  # type: ignore[no-redef]
+
+NAME = backend.NAME
+POSTPROCESS_METHOD = backend.POSTPROCESS_METHOD
+coco_test_options = backend.coco_test_options
+plain = backend.plain
+ConfigDict = backend.ConfigDict
+run_test = backend.run_test
+
+_PLUGIN = 'mmdet_postproc'
+
+
+def load_config(path: str | Path, options: Mapping[str, Any] | None = None) -> Any:
+    """Read a config and do its ``custom_imports``. ``options`` are as in ``--cfg-options``."""
+    with explained(f'cannot read the config {path}'):
+        config = backend.read_config(str(path))
+        config.merge_from_dict(dict(options or {}))
+    return config
+
+
+def to_plugin(config: Any) -> Any:
+    """A copy, of plain values, whose head is the stock head's twin and which imports the plugin.
+
+    A head that has the mixin already stays. For any other, the error says what to do.
+    """
+    settings = backend.plain(config)
+    head = (settings.get('model') or {}).get('bbox_head')
+    if not (isinstance(head, dict) and 'type' in head):
+        raise InputError(
+            f'the config has no model.bbox_head: {_PLUGIN} needs a detector with one dense head'
+        )
+    with explained(f'cannot find the head {head["type"]!r}'):
+        backend.enter_scope(config)
+        cls = backend.MODELS.get(head['type']) if isinstance(head['type'], str) else head['type']
+    if cls is None:
+        raise InputError(f'the head {head["type"]!r} is not registered: check custom_imports')
+    if not issubclass(cls, PostProcMixin):
+        twin = f'PostProc{cls.__name__}'
+        if not (is_stock(cls) and twin in TWINS):
+            raise InputError(f'the plugin does not run on {cls.__name__}. {how_to_serve(cls)}')
+        # Another project's registry finds mmdet's modules only under their scope.
+        head['type'] = f'mmdet.{twin}' if head['type'] == f'mmdet.{cls.__name__}' else twin
+
+    nms = (settings['model'].get('test_cfg') or {}).get('nms')
+    if isinstance(nms, dict) and str(nms.get('type')).startswith('mmcv.ops.'):
+        nms['type'] = nms['type'].rpartition('.')[2]  # a pure-Python config's `type=nms`
+
+    custom = settings.get('custom_imports') or dict(allow_failed_imports=False)
+    imports = custom.get('imports') or []
+    imports = [imports] if isinstance(imports, str) else list(imports)
+    if _PLUGIN not in imports:
+        imports.append(_PLUGIN)
+    settings['custom_imports'] = {**custom, 'imports': imports}
+    return backend.Config(settings, cfg_text=config.text)
+
+
+def build_detector(config: Any, checkpoint: str | Path | None = None) -> nn.Module:
+    with explained('cannot build the detector'):
+        backend.enter_scope(config)
+        detector = backend.build_model(config)
+    if checkpoint is not None:
+        _load_weights(detector, str(checkpoint))
+    return detector.eval()
+
+
+def _load_weights(detector: nn.Module, checkpoint: str) -> None:
+    """Spare entries, such as an EMA's, are fine. A parameter that stays random is not."""
+    with explained(f'cannot load the checkpoint {checkpoint}'):
+        content = backend.CheckpointLoader.load_checkpoint(checkpoint, map_location='cpu')
+        stored = content.get('state_dict', content)
+        weights = type(stored)((re.sub(r'^module\.', '', k), v) for k, v in stored.items())
+        if hasattr(stored, '_metadata'):  # the layers' versions, by which they rename old keys
+            weights._metadata = stored._metadata
+        missing = set(detector.load_state_dict(weights, strict=False).missing_keys)
+    unset = [name for name, _ in detector.named_parameters() if name in missing]
+    if unset:
+        raise InputError(
+            f"the checkpoint {checkpoint} lacks {len(unset)} of the detector's parameters, "
+            f'such as {unset[0]}'
+        )
+
+
+class Split:
+    """The validation or test split of a config."""
+
+    def __init__(self, config: Any, name: str) -> None:
+        settings = backend.split_settings(config, name)
+        if settings is None:
+            raise InputError(f'the config has no {name} split: add one, or choose with --split')
+        self._settings = settings
+        #: What decides the detector's inputs, beside the image files.
+        self.recipe = {key: value for key, value in settings.items() if key != 'workers'}
+        self.batch_size: int = settings['batch_size']
+        with explained(f'cannot read the {name} split'):
+            backend.enter_scope(config)
+            self._dataset = backend.build_dataset(settings)
+            parts = _parts(self._dataset)
+            self.samples = [sample for part in parts for sample in backend.samples(part)]
+            self.class_names = tuple(map(str, backend.class_names(parts[0]) or ()))
+        self.annotation_files = [str(getattr(part, 'ann_file', '')) for part in parts]
+        test = backend.split_settings(config, 'test')
+        self.is_test = test is not None and test['dataset'] == settings['dataset']
+
+    def predict(
+        self, detector: nn.Module, indices: Sequence[int], device: torch.device
+    ) -> Iterator[list[Detections]]:
+        """Predict these images in batches, as mmdet's test loop would."""
+        return backend.predict(detector, self._dataset, self._settings, indices, device)
+
+
+def _parts(dataset: Any) -> list[Any]:
+    joined = getattr(dataset, 'datasets', None)
+    return [dataset] if joined is None else [leaf for part in joined for leaf in _parts(part)]
