@@ -1,0 +1,70 @@
+"""From a config and a checkpoint to the files in the work folder."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from .. import runtime
+from ..coco_map import import_extra
+from ..core.options import values
+from ..runtime.common import OBJECT
+from . import outputs
+from .folds import require_enough
+from .plan import Plan
+from .result import Result
+from .search import search
+from .trials import Trials
+
+
+def tune(
+    config: str | Path,
+    checkpoint: str | Path,
+    work_dir: str | Path,
+    plan: Plan | None = None,
+    *,
+    split: str = 'val',
+    cfg_options: Mapping[str, Any] | None = None,
+    launcher: str = 'none',
+    progress: bool = True,
+) -> Result | None:
+    """Do what ``mmdet-postproc tune`` does. Under a launcher, ranks but the first return None."""
+    from ..runtime.ranks import launched
+    from .collect import collect
+
+    plan, work_dir = plan or Plan(), Path(work_dir)
+    values.choice('split', split, ('val', 'test'))
+    # Whatever can fail without the network does so before it runs.
+    import_extra('faster_coco_eval')
+    import_extra('jinja2')
+    with launched(launcher) as ranks:
+        with runtime.quiet():
+            plugin = runtime.to_plugin(runtime.load_config(config, cfg_options))
+            detector = runtime.build_detector(plugin, checkpoint)
+            data = runtime.Split(plugin, split)
+        settings = runtime.plain(plugin)
+        outputs.config_text(settings)
+        # A config's text names each file that it was merged from, on a line of its own.
+        inputs = [config, checkpoint, *plugin.text.splitlines(), *data.annotation_files]
+        outputs.protect(work_dir, inputs)
+        require_enough(sum(OBJECT in sample.truth.kinds for sample in data.samples), plan.folds)
+        store = collect(plugin, detector, data, work_dir / 'store', ranks, progress)
+    if ranks.rank > 0:
+        return None
+
+    start = values.section('test_cfg', settings['model'].get('test_cfg'))
+    trials = Trials(store, detector.bbox_head.postproc_traits(), start)
+    with tqdm(desc='Searching', unit=' settings', disable=not progress) as counter:
+        trials.after_pass = counter.update
+        result = search(trials, plan)
+    if data.is_test:
+        result.notes.append(
+            "These images are also the config's test split, so a score from tools/test.py on it "
+            'is a fitted one.'
+        )
+    origin = dict(config=str(config), checkpoint=str(checkpoint), split=split)
+    outputs.write(work_dir, result, settings, origin)
+    return result

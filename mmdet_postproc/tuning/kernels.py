@@ -1,0 +1,150 @@
+"""Matching detections to the ground truth by COCO's rules, and counting the matches."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..core.kernels.jit import kernel, leaf
+from ..runtime.common import ANY_CLASS, CROWD, OBJECT
+
+#: The columns of an array of counts. ERROR sums 1 - IoU over the true positives.
+TP, FP, ERROR, OBJECTS = range(4)
+#: In place of the IoU of a detection that is neither right nor wrong.
+IGNORED = -1.0
+
+
+@leaf
+def _overlap(boxes: np.ndarray, row: int, truth: np.ndarray, other: int, crowd: bool) -> float:
+    """IoU, or the share of the box that lies in a crowd, rounded as pycocotools rounds them."""
+    x, y = np.float64(boxes[row, 0]), np.float64(boxes[row, 1])
+    w, h = boxes[row, 2] - x, boxes[row, 3] - y
+    width = min(x + w, truth[other, 0] + truth[other, 2]) - max(x, truth[other, 0])
+    height = min(y + h, truth[other, 1] + truth[other, 3]) - max(y, truth[other, 1])
+    if not (width > 0 and height > 0):
+        return 0.0
+    shared = width * height
+    return shared / (w * h if crowd else w * h + truth[other, 2] * truth[other, 3] - shared)
+
+
+@kernel
+def covered(
+    boxes: np.ndarray, labels: np.ndarray, truth: np.ndarray, truth_labels: np.ndarray, iou: float
+) -> np.ndarray:
+    """For each annotation of one image, whether any box of its class reaches ``iou``."""
+    result = np.zeros(len(truth), np.bool_)
+    for other in range(len(truth)):
+        for row in range(len(boxes)):
+            if (
+                labels[row] == truth_labels[other]
+                and _overlap(boxes, row, truth, other, False) >= iou
+            ):
+                result[other] = True
+                break
+    return result
+
+
+@kernel
+def match(
+    boxes: np.ndarray,
+    labels: np.ndarray,
+    starts: np.ndarray,
+    truth: np.ndarray,
+    truth_labels: np.ndarray,
+    kinds: np.ndarray,
+    truth_starts: np.ndarray,
+    levels: np.ndarray,
+    classes: int,
+) -> tuple[np.ndarray, ...]:
+    """Give each detection, best first, the free object of its class that it overlaps most.
+
+    ``levels`` are up to 16 rising IoU thresholds. For each detection this returns a bit a level
+    for a match, the same for being ignored, its IoU at the first level, and its rank in its image
+    and class. Last comes, for each annotation, a bit for each level at which it was matched.
+    """
+    count = len(boxes)
+    hits, ignored = np.zeros(count, np.uint16), np.zeros(count, np.uint16)
+    ious, ranks = np.zeros(count, np.float32), np.zeros(count, np.int32)
+    taken, seen = np.zeros(len(truth), np.uint16), np.zeros(classes, np.int32)
+    near, near_ious = np.empty(len(truth), np.int64), np.empty(len(truth), np.float64)
+    for image in range(len(starts) - 1):
+        for row in range(starts[image], starts[image + 1]):
+            ranks[row] = seen[labels[row]]
+            seen[labels[row]] += 1
+            neighbours, excuse = 0, 0.0
+            for other in range(truth_starts[image], truth_starts[image + 1]):
+                if truth_labels[other] == labels[row] or truth_labels[other] == ANY_CLASS:
+                    iou = _overlap(boxes, row, truth, other, kinds[other] == CROWD)
+                    if kinds[other] != OBJECT:
+                        excuse = max(excuse, iou)
+                    elif iou >= levels[0]:
+                        near[neighbours], near_ious[neighbours] = other, iou
+                        neighbours += 1
+            for level in range(len(levels) if neighbours or excuse else 0):
+                bit, best, best_iou = 1 << level, -1, levels[level]
+                for i in range(neighbours):
+                    if near_ious[i] >= best_iou and not taken[near[i]] & bit:
+                        best, best_iou = near[i], near_ious[i]
+                if best >= 0:
+                    taken[best] |= bit
+                    hits[row] |= bit
+                elif excuse >= levels[level]:
+                    ignored[row] |= bit
+                if level == 0 and (hits[row] or ignored[row]):
+                    ious[row] = best_iou if best >= 0 else IGNORED
+        for row in range(starts[image], starts[image + 1]):
+            seen[labels[row]] = 0
+    return hits, ignored, ious, ranks, taken
+
+
+@kernel
+def tally(
+    bins: np.ndarray, size: int, ious: np.ndarray, images: np.ndarray, weights: np.ndarray
+) -> np.ndarray:
+    """The counts of the detections in each bin, each as often as its image's weight says."""
+    counts = np.zeros((size, 4))
+    for row in range(len(bins)):
+        weight = weights[images[row]]
+        if ious[row] > 0:
+            counts[bins[row], TP] += weight
+            counts[bins[row], ERROR] += weight * (1.0 - ious[row])
+        elif ious[row] == 0:
+            counts[bins[row], FP] += weight
+    return counts
+
+
+@kernel
+def average_precision(
+    labels: np.ndarray,
+    hits: np.ndarray,
+    ignored: np.ndarray,
+    images: np.ndarray,
+    weights: np.ndarray,
+    objects: np.ndarray,
+    levels: int,
+    recalls: np.ndarray,
+) -> np.ndarray:
+    """COCO's AP of each class, from detections sorted by class and then by falling score."""
+    result, start = np.zeros(len(objects)), 0
+    best = np.empty(len(recalls))
+    while start < len(labels):
+        label, stop = labels[start], start
+        while stop < len(labels) and labels[stop] == label:
+            stop += 1
+        for level in range(levels if objects[label] else 0):
+            bit, point, right, counted = 1 << level, 0, 0.0, 0.0
+            for i in range(len(best)):
+                best[i] = 0.0
+            for row in range(start, stop):
+                weight = 0.0 if ignored[row] & bit else weights[images[row]]
+                counted += weight
+                if hits[row] & bit and weight:
+                    right += weight
+                    while point + 1 < len(recalls) and recalls[point + 1] <= right / objects[label]:
+                        point += 1
+                    best[point] = max(best[point], right / counted)
+            envelope = 0.0
+            for i in range(point, -1, -1):
+                envelope = max(envelope, best[i])
+                result[label] += envelope / (levels * len(recalls))
+        start = stop
+    return result

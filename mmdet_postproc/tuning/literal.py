@@ -1,0 +1,63 @@
+"""Values as Python source for a config file. mmdet 2's own writer does not escape strings."""
+
+from __future__ import annotations
+
+import keyword
+import math
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..errors import InputError
+
+_WIDTH = 100
+_INDENT = '    '
+
+
+class Labelled(NamedTuple):
+    """A list that is written one item to a line, each with a comment."""
+
+    items: Sequence[Any]
+    labels: Sequence[str]
+
+
+def literal(value: Any, depth: int = 0) -> str:
+    if isinstance(value, (np.ndarray, np.generic)):
+        value = value.tolist()
+    if isinstance(value, (str, os.PathLike)):
+        # mmdet fills in {{...}} anywhere in a config's text, also inside strings and comments.
+        return ascii(str(value)).replace('{', r'\x7b')
+    if isinstance(value, float) and not math.isfinite(value):
+        return f"float('{value}')"
+    if value is None or isinstance(value, (bool, int, float, range)):
+        return repr(value)
+    if isinstance(value, Labelled):
+        lines = [f'{literal(item)},  # {literal(label)}' for item, label in zip(*value)]
+        return _block('[', lines, ']', depth)
+    if isinstance(value, Mapping):
+        named = all(map(_is_name, value))
+        keys = [f'{key}=' if named else f'{literal(key)}: ' for key in value]
+        opening, closing = ('dict(', ')') if named else ('{', '}')
+        parts = [key + literal(item, depth + 1) for key, item in zip(keys, value.values())]
+    elif isinstance(value, (list, tuple)):
+        opening, closing = ('[', ']') if isinstance(value, list) else ('(', ')')
+        parts = [literal(item, depth + 1) for item in value]
+    else:
+        raise InputError(f'the config holds {value!r}, which cannot be written into a config file')
+    line = opening + ', '.join(parts) + ',' * (opening == '(' and len(parts) == 1) + closing
+    # 20 leaves room for the key that stands before it.
+    if '\n' not in line and len(_INDENT) * depth + len(line) + 20 <= _WIDTH:
+        return line
+    return _block(opening, [f'{part},' for part in parts], closing, depth)
+
+
+def _is_name(key: Any) -> bool:
+    is_word = isinstance(key, str) and key.isascii() and key.isidentifier()
+    return is_word and not keyword.iskeyword(key)
+
+
+def _block(opening: str, lines: Sequence[str], closing: str, depth: int) -> str:
+    inner = (_INDENT * (depth + 1) + line for line in lines)
+    return '\n'.join((opening, *inner, _INDENT * depth + closing))

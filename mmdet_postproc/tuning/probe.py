@@ -1,0 +1,122 @@
+"""Listening to a head: its candidates, and the objects that its selection loses."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from .. import runtime
+from ..core import pipeline
+from ..core.candidates import Candidates
+from ..core.options import values
+from ..core.options.settings import UNLIMITED
+from ..errors import InputError
+from ..heads import context
+from ..heads.own_selection import finish_selection
+from ..runtime.common import OBJECT, Truth
+from .kernels import covered
+from .store import BELOW_THRESHOLD, BEYOND_TOP_K, SELECTED, UNSEEN
+from .trials import MATCH_IOU, changed
+
+# An untrained prior lies near any object, so "without a threshold" would find them all, at the
+# cost of decoding every logit. The looser selections are bounded instead.
+_LOWER_BY = 50
+_WIDER_BY = 10
+_LEAST_TOP_K = 10_000
+
+
+class Probe:
+    """Keeps the network's outputs for the head's latest batch, so that it can select again."""
+
+    def __init__(self, head: Any) -> None:
+        self._head, self._original = head, getattr(head, runtime.POSTPROCESS_METHOD)
+        self._records: list[context.Record] = []
+        self._call: tuple[Any, Any] = ((), {})
+        setattr(head, runtime.POSTPROCESS_METHOD, self._listen)
+
+    def _listen(self, *args: Any, **kwargs: Any) -> Any:
+        self._call = args, kwargs
+        with context.recording() as records:
+            results = self._original(*args, **kwargs)
+        self._records += records
+        return results
+
+    def candidates(self, results: Sequence[runtime.Detections]) -> list[Candidates]:
+        """Those of the latest batch, if the pipeline turns them into the detector's results."""
+        records, self._records = self._records, []
+        name = type(self._head).__name__
+        if len(records) != len(results):
+            raise InputError(
+                f'{name} ran the plugin {len(records)} times for {len(results)} images. tune needs '
+                'once for each: no test-time augmentation, and no post-processing that bypasses it'
+            )
+        batch = list(map(self._selected, records))
+        for found, record, result in zip(batch, records, results):
+            if found.boxes.shape[1] != 4:
+                raise InputError(f'tune scores upright boxes only, and {name} predicts others')
+            replayed = pipeline.run(found, record.options.stages)
+            if not np.array_equal(_table(*replayed[:3]), _table(*result)):
+                raise InputError(
+                    f'the detector changes the detections of {name} after the plugin has made '
+                    "them, so the tuner's scores would not be those of a real run"
+                )
+        return batch
+
+    def reach(self, batch: Sequence[Candidates], truths: Sequence[Truth]) -> list[np.ndarray]:
+        """How far the best box for each annotation of the latest batch got."""
+        reach = [np.full(len(truth.labels), UNSEEN) for truth in truths]
+
+        def mark(candidates: Sequence[Candidates], stage: int) -> bool:
+            for own, found, truth in zip(reach, candidates, truths):
+                near = covered(found.boxes, found.labels, truth.boxes, truth.labels, MATCH_IOU)
+                own[(own == UNSEEN) & (near | (truth.kinds != OBJECT))] = stage
+            return any(UNSEEN in own for own in reach)
+
+        selection = self._head.postproc_options().selection
+        limited = selection.nms_pre != UNLIMITED
+        looser: dict[str, Any] = dict(
+            nms_pre=max(_LEAST_TOP_K, _WIDER_BY * selection.nms_pre * limited)
+        )
+        missing = mark(batch, SELECTED)
+        if missing and limited:
+            missing = mark(self._select_again(looser), BEYOND_TOP_K)
+        if missing:
+            looser['score_thr'] = selection.score_thr / _LOWER_BY
+            if selection.factor_thr:
+                key = self._head.postproc_traits().factor_thr_key
+                looser[key] = selection.factor_thr / _LOWER_BY
+            mark(self._select_again(looser), BELOW_THRESHOLD)
+        return reach
+
+    def _select_again(self, looser: dict[str, Any]) -> list[Candidates]:
+        """Through ``test_cfg``, because a user's override may not take a ``cfg``."""
+        head, own = self._head, self._head.test_cfg
+        # The detections are thrown away, so make as few as can be, in the cheapest way.
+        cheap = changed(
+            values.section('test_cfg', own),
+            dict(type='nms', iou_threshold=1.0),
+            voting='none',
+            voting_iou=None,
+        )
+        head.test_cfg = runtime.ConfigDict({**cheap, **looser, 'max_per_img': 1})
+        try:
+            with torch.no_grad(), context.recording() as records:
+                self._original(*self._call[0], **self._call[1])
+        finally:
+            head.test_cfg = own
+        return list(map(self._selected, records))
+
+    def _selected(self, record: context.Record) -> Candidates:
+        found = record.candidates
+        if record.selected_by_plugin:
+            return found
+        return found.take(finish_selection(self._head, found, record.options))
+
+
+def _table(boxes: np.ndarray, scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Detections in an order that does not depend on the one they came in."""
+    rows = np.column_stack((boxes, scores, labels))
+    return rows[np.lexsort(rows.T)]

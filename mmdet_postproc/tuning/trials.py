@@ -1,0 +1,159 @@
+"""Running a ``test_cfg`` over the store, through the pipeline that the head runs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Callable, Dict, NamedTuple
+
+import numpy as np
+
+from ..core import pipeline
+from ..core.candidates import Detections
+from ..core.options import HeadTraits, Options, Stages, parse, values
+from ..core.options.settings import UNLIMITED
+from ..runtime.common import CROWD, OBJECT
+from . import kernels
+from .kernels import OBJECTS
+from .store import Shard, Store
+
+#: A ``test_cfg`` in plain values.
+Setting = Dict[str, Any]
+#: The IoU from which a detection has found an object, except for mAP.
+MATCH_IOU = 0.5
+COCO_IOUS = np.linspace(0.5, 0.95, 10)
+
+
+def changed(setting: Mapping[str, Any], nms: Any = None, **postproc: Any) -> Setting:
+    """A copy with another ``nms``, if given, and other keys of ``postproc``. None removes a key."""
+    own = {**values.section('postproc', setting.get('postproc')), **postproc}
+    own = {key: value for key, value in own.items() if postproc.get(key, True) is not None}
+    result = {**setting, 'postproc': own, **({} if nms is None else {'nms': nms})}
+    return {key: value for key, value in result.items() if key != 'postproc' or own}
+
+
+def selects_by_fusion(options: Options) -> bool:
+    """Whether another fusion would select other candidates than the store holds."""
+    selection = options.selection
+    ranks = selection.topk_on == 'fused' and selection.nms_pre != UNLIMITED
+    return ranks or selection.threshold_on == 'fused'
+
+
+class Outcome(NamedTuple):
+    """How each detection of some images fared. ``kernels.match`` describes the last four."""
+
+    images: np.ndarray
+    labels: np.ndarray
+    scores: np.ndarray
+    hits: np.ndarray
+    ignored: np.ndarray
+    ious: np.ndarray
+    ranks: np.ndarray
+
+    def take(self, rows: np.ndarray) -> Outcome:
+        return Outcome._make(field[rows] for field in self)
+
+
+class Trials:
+    """The store's images under any setting that selects the candidates that it holds.
+
+    ``start`` is the ``test_cfg`` with which they were collected, and ``traits`` are the head's.
+    """
+
+    def __init__(self, store: Store, traits: HeadTraits, start: Mapping[str, Any]) -> None:
+        self.store, self.start = store, dict(start)
+        self.class_names = store.manifest.class_names
+        self.images, self.classes = store.manifest.images, len(self.class_names)
+        parts = []
+        for shard in store:
+            is_object = shard.truth.kinds == OBJECT
+            images = shard.first + _owners(shard.truth_starts)
+            parts.append((images[is_object], shard.truth.labels[is_object], shard.order))
+        self.object_images, self.object_labels, self.order = map(np.concatenate, zip(*parts))
+        self.traits = traits._replace(
+            has_factor=shard.candidates[0].factors is not None, num_classes=self.classes
+        )
+        self.options = parse(self.start, self.traits)
+        #: Called each time that all images have been run.
+        self.after_pass: Callable[[], Any] = lambda: None
+
+    def stages(self, setting: Mapping[str, Any]) -> Stages:
+        options, own = parse(setting, self.traits), self.options
+        refuses = selects_by_fusion(own) and options.stages.fusion != own.stages.fusion
+        if refuses or options.selection != own.selection:
+            values.refuse('test_cfg', setting, 'it selects other candidates than the store holds')
+        return options.stages
+
+    def detections(self, setting: Mapping[str, Any]) -> Iterator[Detections]:
+        """What a real run with this ``test_cfg`` detects, image by image."""
+        for _, found in self.run([self.stages(setting)] * self.images):
+            yield from found
+
+    def run(self, stages: Sequence[Stages]) -> Iterator[tuple[Shard, list[Detections]]]:
+        """``stages`` has an entry for each image."""
+        for shard in self.store:
+            images = enumerate(shard.candidates, shard.first)
+            yield shard, [pipeline.run(found, stages[image]) for image, found in images]
+        self.after_pass()
+
+    def outcome(self, setting: Setting, coco: bool = False) -> Outcome:
+        return self.outcome_by_fold([setting], np.zeros(self.images, np.int64), coco)
+
+    def outcome_by_fold(
+        self, settings: Sequence[Setting], folds: np.ndarray, coco: bool = False
+    ) -> Outcome:
+        """Each image under the setting of its fold."""
+        stages = [self.stages(setting) for setting in settings]
+        runs = self.run([stages[fold] for fold in folds.tolist()])
+        parts = [self.match(shard, found, coco)[0] for shard, found in runs]
+        return Outcome._make(map(np.concatenate, zip(*parts)))
+
+    def match(
+        self, shard: Shard, found: Sequence[Detections], coco: bool = False
+    ) -> tuple[Outcome, np.ndarray]:
+        """The outcome, and which annotations were found.
+
+        With ``coco`` it is as mmdet's COCO metric has it: at ten IoU levels, and whatever is
+        ignored is a crowd.
+        """
+        boxes, scores, labels, _ = map(np.concatenate, zip(*found))
+        starts = np.cumsum([0, *(len(detections.scores) for detections in found)], dtype=np.int64)
+        truth, levels = shard.truth, np.array([MATCH_IOU])
+        if coco:
+            truth, levels = truth._replace(kinds=np.minimum(truth.kinds, CROWD)), COCO_IOUS
+        *fared, taken = kernels.match(
+            boxes, labels, starts, *truth, shard.truth_starts, levels, self.classes
+        )
+        return Outcome(shard.first + _owners(starts), labels, scores, *fared), taken > 0
+
+    def objects(self, weights: np.ndarray | None = None) -> np.ndarray:
+        """The number of objects of each class. ``weights`` say how often each image counts."""
+        each = None if weights is None else weights[self.object_images]
+        return np.bincount(self.object_labels, each, self.classes).astype(np.float64)
+
+    def counts(self, outcome: Outcome, weights: np.ndarray | None = None) -> np.ndarray:
+        """(classes, 4) counts."""
+        weights = np.ones(self.images) if weights is None else weights
+        counts = kernels.tally(outcome.labels, self.classes, outcome.ious, outcome.images, weights)
+        counts[:, OBJECTS] = self.objects(weights)
+        return counts
+
+    def counts_from(
+        self, thresholds: Any, outcome: Outcome, weights: np.ndarray | None = None
+    ) -> np.ndarray:
+        """(thresholds, classes, 4) counts, for rising values of ``conf_thr``.
+
+        One run serves them all: a threshold for all classes only cuts the tail of each image's
+        detections, and no detection's match depends on those after it.
+        """
+        weights = np.ones(self.images) if weights is None else weights
+        passed = np.searchsorted(np.asarray(thresholds, np.float32), outcome.scores, 'right')
+        bins, size = passed * self.classes + outcome.labels, (len(thresholds) + 1) * self.classes
+        counts = kernels.tally(bins, size, outcome.ious, outcome.images, weights)
+        counts = counts.reshape(-1, self.classes, 4)[:0:-1].cumsum(0)[::-1]
+        counts[..., OBJECTS] = self.objects(weights)
+        return counts
+
+
+def _owners(starts: np.ndarray) -> np.ndarray:
+    """For each row, the index of the run of rows that it is in."""
+    return np.repeat(np.arange(len(starts) - 1, dtype=np.int32), np.diff(starts))
