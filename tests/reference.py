@@ -8,7 +8,7 @@ import math
 import numpy as np
 import torch
 
-from mmdet_postproc.core.select.settle import sigmoid
+from mmdet_postproc.core.select.activation import sigmoid
 
 F = np.float32
 

@@ -13,7 +13,7 @@ import numpy as np
 from ..errors import InputError
 from .candidates import MAX_CANDIDATES, Candidates, Detections, log_non_finite_once, refuse_count
 from .fuse import fuse
-from .kernels.limit import finite_rows
+from .kernels.limit import usable_rows
 from .options.settings import Stages
 from .suppress import suppress, voted
 
@@ -46,16 +46,10 @@ def _usable(candidates: Candidates, stages: Stages) -> tuple[Candidates, np.ndar
     if len(scores) > MAX_CANDIDATES:
         refuse_count('boxes', 'pass fewer, or one class at a time')
     scores = fuse(scores, factors, stages.fusion)
-    rows = finite_rows(boxes, scores)
-    if len(rows) < len(scores):
+    min_size = -np.inf if stages.min_bbox_size is None else stages.min_bbox_size
+    rows, all_finite = usable_rows(boxes, scores, boxes if sizes is None else sizes, min_size)
+    if not all_finite:
         log_non_finite_once()
-    if stages.min_bbox_size is not None:
-        if sizes is None:
-            with np.errstate(invalid='ignore', over='ignore'):
-                shorter = np.minimum(boxes[:, 2] - boxes[:, 0], boxes[:, 3] - boxes[:, 1])
-        else:
-            shorter = sizes.min(1)
-        rows = rows[(shorter > np.float32(stages.min_bbox_size))[rows]]
     found = Candidates(boxes, scores, labels, sources=sources)
     return found if len(rows) == len(scores) else found.take(rows), rows
 

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from ..core.candidates import Candidates, as_array
+from ..core.select import CPU
 
 
 def to_host(tensor: Tensor, dtype: torch.dtype = torch.float32) -> np.ndarray:
-    if tensor.requires_grad or tensor.dtype != dtype or tensor.device.type != 'cpu':
+    if tensor.requires_grad or tensor.dtype != dtype or tensor.device != CPU:
         tensor = tensor.detach().to('cpu', dtype)
     return as_array(tensor.numpy(), None)
 

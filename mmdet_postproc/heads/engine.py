@@ -13,13 +13,16 @@ from torch import Tensor
 from ..core import pipeline
 from ..core.candidates import Candidates, Detections
 from ..core.options import HeadTraits, Options, cached, parse
-from ..core.select import Field, Outputs, activate, scan, settle
+from ..core.options.values import choice
+from ..core.select import Field, Outputs, scan, settle
 from ..stack import MMDET2
 from . import context, export
 from .catalog import HAS_FACTOR, is_stock, stock_names
+from .coders import decode_boxes
+from .convert import to_host
 from .lineage import HOOKS, HeadMeta, users_classes
 from .own_selection import finish_selection
-from .priors import Priors
+from .priors import priors_for
 
 _SHAPE_OUTPUTS = {'forward', 'forward_single', 'postproc_decode', *HOOKS}
 
@@ -66,6 +69,9 @@ class Engine(BaseDenseHead, metaclass=HeadMeta):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
+        if cls.postproc_activation is not None:
+            key = f'{cls.__name__}.postproc_activation'
+            choice(key, cls.postproc_activation, ('sigmoid', 'softmax', 'none'))
         theirs = {name for base in users_classes(cls) for name in vars(base)}
         known = (HAS_FACTOR[name] for name in stock_names(cls) if name in HAS_FACTOR)
         traits = {
@@ -85,7 +91,7 @@ class Engine(BaseDenseHead, metaclass=HeadMeta):
 
         A head whose score factor comes out of decoding returns ``(boxes, factors)``.
         """
-        return self.bbox_coder.decode(picks.priors, picks.preds, max_shape=picks.img_shape)
+        return decode_boxes(self.bbox_coder, picks.priors, picks.preds, picks.img_shape)
 
     def postproc_traits(self, has_factor: bool | None = None) -> HeadTraits:
         traits = self._postproc_traits
@@ -109,39 +115,18 @@ class Engine(BaseDenseHead, metaclass=HeadMeta):
         pred_maps: Sequence[Tensor],
         factor_maps: Sequence[Tensor | None] | None = None,
     ) -> Outputs:
-        """Describe the maps of a batch, activating them if a sigmoid cannot be put off."""
         factors = [level for level in factor_maps or () if level is not None]
-        for others in (pred_maps, factors or pred_maps):
-            if [m.shape[2:] for m in cls_maps] != [m.shape[2:] for m in others]:
-                raise ValueError("the head's outputs differ in their levels or in their sizes")
-        channels = self.cls_out_channels
-        outputs = Outputs(
-            Field(cls_maps), Field(pred_maps), Field(factors) if factors else None, channels
+        return Outputs(
+            Field(cls_maps),
+            Field(pred_maps),
+            Field(factors) if factors else None,
+            self.cls_out_channels,
+            self.postproc_activation or self._postproc_own_activation(),
+            getattr(self, 'num_classes', None),
         )
-        activate_rows = self._postproc_row_activation()
-        if activate_rows is None:
-            return outputs._replace(activated=self.postproc_activation == 'none')
-        scores = []
-        for level, logits in enumerate(cls_maps):
-            rows = activate_rows(
-                outputs.cls.grid(level, outputs.anchors(level)).reshape(-1, channels).float()
-            )
-            batch, _, height, width = logits.shape
-            scores.append(rows.reshape(batch, height, width, -1).permute(0, 3, 1, 2))
-        factor = Field([level.detach().float().sigmoid() for level in factors]) if factors else None
-        cls = Field(scores, slice(self.num_classes))
-        return Outputs(cls, outputs.preds, factor, rows.shape[1], activated=True)
 
-    def _postproc_row_activation(self) -> Any:
-        """A function from (priors, channels) logits to scores, unless sigmoid or nothing will do."""
-        activation = self.postproc_activation
-        if activation is None:
-            activation = 'sigmoid' if getattr(self, 'use_sigmoid_cls', True) else 'softmax'
-        if activation not in ('sigmoid', 'softmax', 'none'):
-            raise ValueError(
-                f"postproc_activation is {activation!r}: use 'sigmoid', 'softmax' or 'none'"
-            )
-        return (lambda logits: logits.softmax(-1)) if activation == 'softmax' else None
+    def _postproc_own_activation(self) -> Any:
+        return 'sigmoid' if getattr(self, 'use_sigmoid_cls', True) else 'softmax'
 
     def _postproc_select(
         self,
@@ -160,32 +145,26 @@ class Engine(BaseDenseHead, metaclass=HeadMeta):
         selection = options.selection
         decode_first = not scanned and expected is not False
         decode_first &= 'fused' in (selection.threshold_on, selection.topk_on)
-        priors = Priors(self._postproc_generator(), outputs, given_priors)
-        strides = torch.from_numpy(priors.strides)
+        priors = priors_for(self._postproc_generator(), outputs, given_priors)
 
-        def decode(places: np.ndarray, values: np.ndarray, meta: Any, factors: Any) -> Any:
-            preds, levels = torch.from_numpy(values[:, 2:].copy()), torch.from_numpy(places[:, 0])
-            with torch.no_grad():
-                boxes = self.postproc_decode(
-                    Picks(priors.at(places), preds, levels, strides, meta.get('img_shape'))
-                )
+        def decode(places: np.ndarray, preds: np.ndarray, meta: Any, factors: Any) -> Any:
+            tensors = map(torch.from_numpy, (preds, places[:, 0], priors.strides))
+            boxes = self.postproc_decode(Picks(priors.at(places), *tensors, meta.get('img_shape')))
             if isinstance(boxes, tuple):
-                boxes, factors = boxes[0], boxes[1].float().contiguous().numpy()
+                boxes, factors = boxes[0], to_host(boxes[1])
             return boxes, factors
 
         batch = scan(outputs, selection, options.stages.fusion, len(metas))
-        for meta, survivors in zip(metas, batch):
-            (places, values), (scores, factors) = survivors, activate(survivors, outputs.activated)
-            factors = factors if scanned else None
+        for meta, (places, scores, factors, preds) in zip(metas, batch):
             if decode_first:
-                boxes, factors = decode(places, values, meta, None)
+                boxes, factors = decode(places, preds, meta, None)
                 options = self.postproc_options(cfg, factors is not None)
             rows = settle(places, scores, factors, selection, options.stages.fusion)
             places, factors = places.take(rows, 0), None if factors is None else factors[rows]
             if decode_first:
                 boxes = boxes[torch.from_numpy(rows)]
             else:
-                boxes, factors = decode(places, values.take(rows, 0), meta, factors)
+                boxes, factors = decode(places, preds.take(rows, 0), meta, factors)
             if expected != (factors is not None):
                 options = self.postproc_options(cfg, factors is not None)
             yield Found(boxes, scores[rows], factors, places), options

@@ -12,13 +12,11 @@ import torch
 from mmdet.models.dense_heads.gfl_head import Integral
 from torch import Tensor
 
-from ..core.kernels.grid import expected_bins
 from ..core.options import HeadTraits
 from ..core.select import Field, Outputs
+from .coders import decode_boxes, decode_buckets, integral
 from .engine import Engine, Picks
 from .lineage import layer_for
-
-Defaults = ClassVar[Mapping[str, Any]]
 
 
 def _by_level(values: Sequence[float], picks: Picks) -> Tensor:
@@ -31,13 +29,11 @@ class GFL(Engine):
 
     def postproc_decode(self, picks: Picks) -> Any:
         if type(self.integral) is Integral:
-            bins = picks.preds.view(-1, self.reg_max + 1).numpy()
-            distances = torch.from_numpy(expected_bins(bins)).view(-1, 4)
+            distances = integral(picks.preds, self.reg_max + 1)
         else:
             distances = self.integral(picks.preds)
-        centres = self.anchor_center(picks.priors)
-        preds = distances * picks.strides[:, :1]
-        return super().postproc_decode(picks._replace(priors=centres, preds=preds))
+        centres, preds = self.anchor_center(picks.priors), distances * picks.strides[:, :1]
+        return decode_boxes(self.bbox_coder, centres, preds, picks.img_shape)
 
 
 @layer_for('TOODHead')
@@ -66,7 +62,7 @@ class RepPoints(Engine):
 @layer_for('PAAHead')
 class PAA(Engine):
     postproc_activation = 'sigmoid'
-    postproc_defaults: Defaults = dict(
+    postproc_defaults: ClassVar[Mapping[str, Any]] = dict(
         fusion='sqrt',
         threshold_on='fused',
         topk_on='fused',
@@ -81,7 +77,7 @@ class PAA(Engine):
 
 class YOLOX(Engine):
     postproc_activation = 'sigmoid'
-    postproc_defaults: Defaults = dict(
+    postproc_defaults: ClassVar[Mapping[str, Any]] = dict(
         multi_label=False,
         threshold_on='fused',
         topk_on='fused',
@@ -95,7 +91,9 @@ class YOLOX(Engine):
 
 class YOLOV3(Engine):
     postproc_activation = 'sigmoid'
-    postproc_defaults: Defaults = dict(factor_thr_key='conf_thr', topk_scope='image')
+    postproc_defaults: ClassVar[Mapping[str, Any]] = dict(
+        factor_thr_key='conf_thr', topk_scope='image'
+    )
 
     @property
     def cls_out_channels(self) -> int:
@@ -114,10 +112,7 @@ class YOLOV3(Engine):
 
 class SABL(Engine):
     def postproc_decode(self, picks: Picks) -> Any:
-        buckets = [half.contiguous() for half in picks.preds.chunk(2, 1)]
-        if len(picks.preds) == 0:  # the coder cannot reshape nothing
-            return picks.priors, picks.preds[:, 0]
-        return tuple(self.bbox_coder.decode(picks.priors, buckets, max_shape=picks.img_shape))
+        return decode_buckets(self.bbox_coder, picks.priors, picks.preds, picks.img_shape)
 
     def _postproc_generator(self) -> Any:
         return self.square_anchor_generator

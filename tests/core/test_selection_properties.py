@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from mmdet_postproc.core.fuse import fuse
 from mmdet_postproc.core.options.settings import UNLIMITED, Fusion, Selection
-from mmdet_postproc.core.select import Field, Outputs, activate, settle
+from mmdet_postproc.core.select import Field, Outputs, settle
+from mmdet_postproc.core.select.activation import activate
 from mmdet_postproc.core.select.device import scan_on_device
 from mmdet_postproc.core.select.host import scan_on_host
 from mmdet_postproc.core.select.rule import scan_rule
@@ -55,11 +56,12 @@ def batches(draw):
         maps = [(m.sigmoid() if activated else m).to(dtype)[..., 1:] for m in maps]
         return maps if layout == 'sliced' else [m.contiguous(memory_format=layout) for m in maps]
 
+    activation = 'none' if activated else 'sigmoid'
     if draw(st.booleans()):
-        return Outputs(Field(make(classes)), Field(make(4)), Field(make(1)), classes, activated)
+        return Outputs(Field(make(classes)), Field(make(4)), Field(make(1)), classes, activation)
     packed = make(5 + classes)
     cls, preds, factor = (Field(packed, s) for s in (slice(5, None), slice(4), slice(4, 5)))
-    return Outputs(cls, preds, factor, 5 + classes, activated)
+    return Outputs(cls, preds, factor, 5 + classes, activation)
 
 
 def on_device(name):
@@ -77,11 +79,11 @@ SCANS = {'host': lambda outputs, rule, _: scan_on_host(outputs, rule, 2), 'torch
 @settings(max_examples=300)
 @given(batches(), selections, fusions)
 def test_scan_and_settle_choose_what_the_reference_does(scan, outputs, selection, fusion):
-    rule = scan_rule(selection, fusion, True, outputs.activated)
+    rule = scan_rule(selection, fusion, True, outputs.activation == 'none')
     cls_maps, pred_maps, factor_maps = outputs.separate_maps()
     classes = cls_maps[0].shape[1] // outputs.anchors(0)
     for image, survivors in enumerate(SCANS[scan](outputs, rule, selection.inclusive)):
-        scores, factors = activate(survivors, outputs.activated)
+        scores, factors = activate(survivors, rule.activated)
         rows = settle(survivors.places, scores, factors, selection, fusion)
         expected = reference.select(
             [level[image] for level in cls_maps],
@@ -89,12 +91,12 @@ def test_scan_and_settle_choose_what_the_reference_does(scan, outputs, selection
             classes,
             selection,
             lambda s, f: fuse(s, f, fusion),
-            outputs.activated,
+            rule.activated,
         )
         assert list(map(tuple, survivors.places[rows].tolist())) == expected
         preds = [m[image].float().permute(1, 2, 0).reshape(-1, 4).numpy() for m in pred_maps]
-        for values, (level, prior, _) in zip(survivors.values[rows], expected):
-            assert np.array_equal(values[2:], preds[level][prior], equal_nan=True)
+        for values, (level, prior, _) in zip(survivors.preds[rows], expected):
+            assert np.array_equal(values, preds[level][prior], equal_nan=True)
 
 
 @pytest.mark.parametrize('dtype', [torch.float16, torch.bfloat16])
@@ -103,7 +105,7 @@ def test_every_half_precision_value_is_read_exactly(dtype):
     outputs = Outputs(Field([torch.zeros(1, 1, 128, 128)]), Field([every]), None, 1)
     selection = Selection(0.0, False, 'cls', None, UNLIMITED, 'cls', 'level', True)
     (survivors,) = scan_on_host(outputs, scan_rule(selection, Fusion(), False, False), 1)
-    assert np.array_equal(survivors.values[:, 2:].T, every.float().view(4, -1), equal_nan=True)
+    assert np.array_equal(survivors.preds.T, every.float().view(4, -1), equal_nan=True)
 
 
 @pytest.mark.parametrize('values', ['normal', 'flat', 'saturated'])

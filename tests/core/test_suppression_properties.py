@@ -59,7 +59,9 @@ def run(found, nms, postproc=(), limits=([0] * CLASSES, [999] * CLASSES, 999)):
     postproc = dict(postproc, conf_thr=limits[0], max_per_class=limits[1])
     cfg = dict(nms=nms, max_per_img=limits[2], postproc=postproc)
     before = [field.copy() for field in found[:3]]
-    result = pipeline.run(found, parse(cfg, HeadTraits(has_factor=False, num_classes=CLASSES)).stages)
+    result = pipeline.run(
+        found, parse(cfg, HeadTraits(has_factor=False, num_classes=CLASSES)).stages
+    )
     assert all(map(np.array_equal, before, found))
     assert result.labels.tolist() == found.labels[result.rows].tolist()
     return result

@@ -9,7 +9,7 @@ from .limit import admit, for_class, lowest
 from .overlap import ZERO, area_needed, overlap
 from .simd import FAN, largest
 from .sorting import score_rank
-from .tree import Tree, box_in, build, parent, search, sleep, wake
+from .tree import Tree, box_in, build, parent, search, sleep, wake_all
 
 HARD, NAIVE, LINEAR, GAUSSIAN = range(4)
 DECAYS = {'naive': NAIVE, 'linear': LINEAR, 'gaussian': GAUSSIAN}
@@ -78,7 +78,9 @@ def greedy_nms(
     count, offset, sigma = len(scores), np.float32(box_offset), np.float32(spread)
     floor = max(np.float32(min_score), lowest(conf_thr))
     least = 0.0 if decay == GAUSSIAN else lowest(thresholds)
-    tree = build(boxes, groups, budget)
+    is_filtered = len(max_per_class) > 0 or len(conf_thr) > 1
+    tree = build(boxes, groups, budget, count if is_filtered else max_total)
+    wake_all(tree)
     keys = np.full(len(tree.awake) * FAN, _GONE, np.int64)
     current = np.empty(count, np.float32)
     for position in range(count):
@@ -86,7 +88,8 @@ def greedy_nms(
         current[position] = scores[index]
         if scores[index] >= floor:
             keys[tree.base + position] = _key(scores[index], index)
-            wake(tree, position)
+        else:
+            sleep(tree, position)
     for slot in range(tree.base, tree.base + count, FAN):
         _refresh(keys, slot)
 

@@ -60,17 +60,26 @@ def best_within_limits(
 
 
 @kernel
-def finite_rows(boxes: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    """Indices of the candidates whose score and coordinates are all finite."""
-    rows, flat, all_finite = counting(len(scores)), boxes.reshape(-1), True
+def usable_rows(
+    boxes: np.ndarray, scores: np.ndarray, sizes: np.ndarray, min_size: float
+) -> tuple[np.ndarray, bool]:
+    """Indices of the finite candidates with both sides over ``min_size``, and whether all are
+    finite. ``sizes`` holds widths and heights, unless it is ``boxes`` again for upright ones."""
+    rows, flat, all_finite = np.empty(len(scores), np.int64), boxes.ravel(), True
     for i in range(len(flat)):
         all_finite &= abs(flat[i]) < np.inf
-    count = 0
+    for i in range(len(scores)):
+        all_finite &= abs(scores[i]) < np.inf
+    count, least = 0, np.float32(min_size)
     for row in range(len(scores)):
-        finite = abs(scores[row]) < np.inf
+        width, height = sizes[row, 0], sizes[row, 1]
+        if sizes.shape[1] > 2:
+            width, height = sizes[row, 2] - width, sizes[row, 3] - height
+        usable = (width > least) & (height > least)
         if not all_finite:
+            usable &= abs(scores[row]) < np.inf
             for column in range(boxes.shape[1]):
-                finite &= abs(boxes[row, column]) < np.inf
+                usable &= abs(boxes[row, column]) < np.inf
         rows[count] = row
-        count += finite
-    return rows[:count]
+        count += usable
+    return rows[:count], all_finite

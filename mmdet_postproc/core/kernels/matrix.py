@@ -20,7 +20,7 @@ def matrix_scores(
     sigma: float,
 ) -> np.ndarray:
     """Return each box's decayed score."""
-    tree = build(boxes, groups, budget)
+    tree = build(boxes, groups, budget, len(scores))
     covered = np.empty(len(scores), np.float64)  # by position: largest IoU with a better box
     decayed = np.empty(len(scores), np.float32)
     for index in sort_by_score(scores, counting(len(scores))):

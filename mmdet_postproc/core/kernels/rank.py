@@ -4,8 +4,24 @@ from __future__ import annotations
 
 import numpy as np
 
-from .jit import kernel
-from .sorting import sort_by, sort_by_score
+from .jit import helper, kernel
+from .sorting import score_rank, sort_by
+
+
+@helper
+def _sort_tie(
+    tied: np.ndarray, places: np.ndarray, priors: int, classes: int, keys: np.ndarray
+) -> None:
+    """Sort by place, overwriting the keys of ``tied``."""
+    for index in tied:
+        keys[index] = (places[index, 0] * priors + places[index, 1]) * classes + places[index, 2]
+    if len(tied) > 32:
+        sort_by(keys, tied)
+        return
+    for i in range(1, len(tied)):
+        while i and keys[tied[i]] < keys[tied[i - 1]]:
+            tied[i], tied[i - 1] = tied[i - 1], tied[i]
+            i -= 1
 
 
 @kernel
@@ -22,18 +38,25 @@ def top_candidates(
     ``places`` holds level, prior and label, which break ties in that order. Without
     ``per_level`` all levels share the limit. With ``count_priors`` it counts priors.
     """
-    levels = priors = classes = 1
+    count, levels, priors, classes = 0, 1, 1, 1
+    order, keys = np.empty(len(places), np.int64), np.empty(len(places), np.int64)
+    low = high = score_rank(scores[0]) if len(places) else 0
     for i in range(len(places)):
         levels = max(levels, places[i, 0] + 1)
         priors, classes = max(priors, places[i, 1] + 1), max(classes, places[i, 2] + 1)
-    order, count = np.empty(len(places), np.int64), 0
-    slots, pools = np.empty(len(places), np.int64), np.empty(len(places), np.int64)
-    for i in range(len(places)):
-        slots[i] = (places[i, 0] * priors + places[i, 1]) * classes + places[i, 2]
-        pools[i] = places[i, 0] if per_level else 0
+        low, high = min(low, score_rank(scores[i])), max(high, score_rank(scores[i]))
         order[count] = i
         count += passing[i]
-    order = sort_by(pools, sort_by_score(scores, sort_by(slots, order[:count])))
+    for i in range(len(places)):
+        keys[i] = per_level * places[i, 0] * (high - low + 1) - score_rank(scores[i])
+    order = sort_by(keys, order[:count])
+
+    first = 0
+    for end in range(1, count + 1):
+        if end == count or keys[order[end]] != keys[order[first]]:
+            if end - first > 1:
+                _sort_tie(order[first:end], places, priors, classes, keys)
+            first = end
 
     taken = np.zeros(levels, np.int64)
     is_in = np.zeros(levels * priors if count_priors else 0, np.uint8)
@@ -41,9 +64,10 @@ def top_candidates(
     for index in order:
         prior = places[index, 0] * priors + places[index, 1]
         if not (count_priors and is_in[prior]):
-            if taken[pools[index]] == limit:
+            pool = per_level * places[index, 0]
+            if taken[pool] == limit:
                 continue
-            taken[pools[index]] += 1
+            taken[pool] += 1
             if count_priors:
                 is_in[prior] = True
         order[count] = index

@@ -17,6 +17,7 @@ from numba.extending import intrinsic
 FLOAT32, FLOAT16, BFLOAT16 = range(3)
 WORD = 64  # values compared by one `reaching`
 FAN = 16  # boxes tested by one `overlapping`
+_AHEAD = 4096  # bytes; the hardware's own prefetching stops at each page's end
 
 _I16, _I32, _I64, _F32 = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 
@@ -84,6 +85,19 @@ class _Vectors:
         return bits if self.lanes == 64 else self.builder.zext(bits, _I64)
 
 
+def _prefetch(context: Any, builder: Any, array_type: Any, raw: Any, index: Any, kind: Any) -> None:
+    """Ask for the cache lines that the scan reaches soon. A prefetch past the end is harmless."""
+    data = context.make_array(array_type)(context, builder, raw).data
+    size = builder.select(builder.icmp_signed('==', kind, _I64(FLOAT32)), _I64(4), _I64(2))
+    here = builder.gep(data, [builder.mul(index, size)])
+    signature = ir.FunctionType(ir.VoidType(), [here.type, _I32, _I32, _I32])
+    prefetch = cgutils.get_or_insert_function(builder.module, signature, 'llvm.prefetch.p0i8')
+    for line in range(0, 4 * WORD, 64):
+        builder.call(
+            prefetch, [builder.gep(here, [_I64(_AHEAD + line)]), _I32(0), _I32(3), _I32(1)]
+        )
+
+
 @intrinsic
 def value_at(typing: Any, raw: Any, index: Any, kind: Any) -> tuple[Any, Callable[..., Any]]:
     """One value from the raw bytes of a float32, float16 or bfloat16 array."""
@@ -104,6 +118,7 @@ def reaching(
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         vectors = _Vectors(context, builder, WORD)
         values = vectors.load_floats(signature.args[0], *args[:3])
+        _prefetch(context, builder, signature.args[0], *args[:3])
         return vectors.mask(builder.fcmp_unordered('>=', values, vectors.splat(args[3])))
 
     return types.int64(raw, types.int64, types.int64, types.float32), emit
@@ -146,7 +161,7 @@ def largest(typing: Any, keys: Any, index: Any) -> tuple[Any, Callable[..., Any]
     """The largest of ``FAN`` consecutive int64 values."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        values = _Vectors(context, builder, FAN).load(signature.args[0], *args, _I64)
+        values = _Vectors(context, builder, FAN).load(signature.args[0], args[0], args[1], _I64)
         reduce = cgutils.get_or_insert_function(
             builder.module,
             ir.FunctionType(_I64, [values.type]),
@@ -155,6 +170,16 @@ def largest(typing: Any, keys: Any, index: Any) -> tuple[Any, Callable[..., Any]
         return builder.call(reduce, [values])
 
     return types.int64(keys, types.int64), emit
+
+
+@intrinsic
+def bytes_at(typing: Any, address: Any) -> tuple[Any, Callable[..., Any]]:
+    """An address as a pointer, for ``numba.carray``."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(signature.return_type))
+
+    return types.CPointer(types.uint8)(types.int64), emit
 
 
 @intrinsic

@@ -1,4 +1,4 @@
-"""Sorting and selection in linear time. numba's own sorts are slower and take seconds to compile."""
+"""Sorting and selection in linear time. numba's sorts are slower and take seconds to compile."""
 
 from __future__ import annotations
 
@@ -25,41 +25,53 @@ def counting(count: int) -> np.ndarray:
 
 @helper
 def sort_by(keys: np.ndarray, order: np.ndarray) -> np.ndarray:
-    """Reorder the indices ``order`` by rising ``keys[index]``, stably. Consumes ``order``."""
-    lowest = keys[order[0]] if len(order) else 0
+    """Reorder the indices ``order`` by rising ``keys[index]``, stably and in place."""
+    count = len(order)
+    lowest = highest = keys[order[0]] if count else 0
     for index in order:
-        lowest = min(lowest, keys[index])
-    used_bits = 0
-    for index in order:
-        used_bits |= keys[index] - lowest
-    spare, starts = np.empty(len(order), np.int64), np.empty(256, np.int64)
-    for shift in range(0, 64, 8):
-        if (used_bits >> shift) & 255:
-            _sort_by_byte(keys, lowest, shift, order, spare, starts)
-            order, spare = spare, order
+        lowest, highest = min(lowest, keys[np.uint64(index)]), max(highest, keys[np.uint64(index)])
+    bits = 64 if highest - lowest < 0 else _bit_length(highest - lowest)
+    digit = 8 if count < 1024 else 11
+    packed, spare = np.empty(count, np.int64), np.empty(count, np.int64)
+    starts = np.empty(1 << digit, np.int32)
+    # An index rides in the low half of a word and 32 bits of its key in the high half.
+    for done in range(0, bits, 32):
+        for i in range(count):
+            packed[i] = (keys[np.uint64(order[i])] - lowest) >> done << 32 | order[i]
+        todo = min(bits - done, 32)
+        passes = (todo + digit - 1) // digit
+        width = (todo + passes - 1) // passes
+        for shift in range(32, 32 + todo, width):
+            _sort_by_digit(packed, spare, starts, shift, (1 << min(width, 64 - shift)) - 1)
+            packed, spare = spare, packed
+        for i in range(count):
+            order[i] = packed[i] & 0xFFFFFFFF
     return order
 
 
 @leaf
-def _sort_by_byte(
-    keys: np.ndarray,
-    lowest: int,
-    shift: int,
-    source: np.ndarray,
-    target: np.ndarray,
-    starts: np.ndarray,
+def _bit_length(value: int) -> int:
+    bits = 0
+    while value >> bits:
+        bits += 1
+    return bits
+
+
+@leaf
+def _sort_by_digit(
+    source: np.ndarray, target: np.ndarray, starts: np.ndarray, shift: int, mask: int
 ) -> None:
-    for byte in range(256):
-        starts[byte] = 0
-    for index in source:
-        starts[((keys[np.uint64(index)] - lowest) >> shift) & 255] += 1
+    for digit in range(mask + 1):
+        starts[digit] = 0
+    for word in source:
+        starts[np.uint64(word >> shift & mask)] += 1
     total = 0
-    for byte in range(256):
-        starts[byte], total = total, total + starts[byte]
-    for index in source:
-        byte = ((keys[np.uint64(index)] - lowest) >> shift) & 255
-        target[np.uint64(starts[byte])] = index
-        starts[byte] += 1
+    for digit in range(mask + 1):
+        starts[digit], total = total, total + starts[digit]
+    for word in source:
+        at = np.uint64(word >> shift & mask)
+        target[np.uint64(starts[at])] = word
+        starts[at] += 1
 
 
 @helper

@@ -33,13 +33,17 @@ class Tree(NamedTuple):
 
 
 @helper
-def build(boxes: np.ndarray, groups: np.ndarray, budget: np.ndarray) -> Tree:
-    """Index at least one float32 box. All start asleep."""
+def build(boxes: np.ndarray, groups: np.ndarray, budget: np.ndarray, searches: int) -> Tree:
+    """Index at least one float32 box, for about this many searches. All boxes start asleep."""
     count = len(boxes)
-    order = counting(count)
-    if count > 4 * FAN:
-        order = sort_by(_curve(boxes), order)
-    order = sort_by(groups, order)
+    order = sort_by(groups, counting(count))
+    run = largest = 1
+    for position in range(1, count):
+        run = run + 1 if groups[order[position]] == groups[order[position - 1]] else 1
+        largest = max(largest, run)
+    # Without the curve a search reads its whole group, which is cheaper for few or small ones.
+    if min(searches, largest) * largest > 64 * count:
+        order = sort_by(groups, sort_by(_curve(boxes), counting(count)))
     base, capacity = 0, FAN
     while capacity < count:
         base, capacity = (base + 1) * FAN, capacity * FAN
@@ -152,6 +156,15 @@ def wake(tree: Tree, position: int) -> None:
     while slot >= 0 and not tree.awake[slot >> 4] >> (slot & 15) & 1:
         tree.awake[slot >> 4] |= 1 << (slot & 15)
         slot = parent(slot)
+
+
+@leaf
+def wake_all(tree: Tree) -> None:
+    base, count = tree.base, len(tree.order)
+    while base >= 0:
+        for start in range(0, count, FAN):
+            tree.awake[(base + start) >> 4] = (1 << min(count - start, FAN)) - 1
+        base, count = parent(base), (count + FAN - 1) // FAN
 
 
 @leaf

@@ -6,7 +6,7 @@ import numpy as np
 
 from .jit import kernel
 from .overlap import IOU, ZERO, area_needed, box_at, overlap
-from .tree import box_in, build, search, wake
+from .tree import box_in, build, search, wake_all
 
 _PAA_SPREAD = 0.025  # sigma_t in the PAA paper
 
@@ -23,9 +23,8 @@ def vote(
     by_closeness: bool,
 ) -> np.ndarray:
     """Return the moved ``kept_boxes``. One that has no neighbour of any weight stays."""
-    tree = build(boxes, labels, budget)
-    for position in range(len(boxes)):
-        wake(tree, position)
+    tree = build(boxes, labels, budget, len(kept))
+    wake_all(tree)
     moved = kept_boxes.copy()
     for row in range(len(kept)):
         box = box_at(kept_boxes, row)

@@ -47,7 +47,7 @@ def _cluster(
     for i in range(count):
         rough[i, 0], rough[i, 1], rough[i, 2], rough[i, 3] = _enclosing(box_at(boxes, i))
         keys[i] = -(bits[i] & (2**63 - 1))  # floats from 0 up order as their bits do
-    tree = build(rough, groups, budget)
+    tree = build(rough, groups, budget, count)
     leaders, fused, mass = counting(count), boxes.copy(), confidence.copy()
     for index in sort_by(keys, counting(count)):
         position, box = tree.positions[index], box_at(boxes, index)

@@ -16,7 +16,7 @@ _parsed: dict[Hashable, Any] = {}
 on_change.append(_parsed.clear)
 
 
-def _snapshot(value: Any) -> Hashable:
+def _snapshot(value: Any) -> Any:
     """A key that is equal only for configs of the same content and types."""
     kind = type(value)
     if kind in _PLAIN:

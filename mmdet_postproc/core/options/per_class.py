@@ -42,7 +42,7 @@ class Classes:
         return self._count
 
     def index(self, key: str, name: Any) -> int:
-        """A name comes before a string of digits, which is how ``--cfg-options`` spells an index."""
+        """A name comes before a string of digits, as ``--cfg-options`` spells an index."""
         if isinstance(name, str) and name in self.indices:
             if len(self.indices[name]) > 1:
                 refuse(key, name, f'classes {self.indices[name]} share that name: use an index')

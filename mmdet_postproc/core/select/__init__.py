@@ -6,23 +6,41 @@ The scan exists twice, in numba for the CPU and in torch for every other device.
 
 from __future__ import annotations
 
-from typing import Iterable
+from typing import Iterable, Iterator, NamedTuple
+
+import numpy as np
 
 from ..options.settings import Fusion, Selection
+from .activation import activate, class_scores, with_scores
 from .device import scan_on_device
 from .host import scan_on_host
-from .outputs import Field, Outputs, Survivors
+from .outputs import CPU, Field, Outputs, Survivors
 from .rule import scan_rule
-from .settle import activate, settle
+from .settle import settle
 
-__all__ = ['Field', 'Outputs', 'Survivors', 'activate', 'scan', 'settle']
+__all__ = ['CPU', 'Field', 'Outputs', 'Scored', 'class_scores', 'scan', 'settle']
 
 
-def scan(
-    outputs: Outputs, selection: Selection, fusion: Fusion, images: int
-) -> Iterable[Survivors]:
+class Scored(NamedTuple):
+    """``Survivors`` with scores."""
+
+    places: np.ndarray
+    scores: np.ndarray
+    factors: np.ndarray | None
+    preds: np.ndarray
+
+
+def scan(outputs: Outputs, selection: Selection, fusion: Fusion, images: int) -> Iterator[Scored]:
     """The survivors of each of the first ``images`` images of the batch."""
-    rule = scan_rule(selection, fusion, outputs.factor is not None, outputs.activated)
-    if outputs.cls.levels[0].device.type == 'cpu':
-        return scan_on_host(outputs, rule, images)
-    return scan_on_device(outputs, rule, selection.inclusive, images)
+    has_factor = outputs.factor is not None
+    rule = scan_rule(selection, fusion, has_factor, outputs.activation != 'sigmoid')
+    if outputs.activation not in ('sigmoid', 'none'):
+        outputs = with_scores(outputs, rule.cls_floor)
+    batch: Iterable[Survivors]
+    if outputs.cls.levels[0].device == CPU:
+        batch = scan_on_host(outputs, rule, images)
+    else:
+        batch = scan_on_device(outputs, rule, selection.inclusive, images)
+    for survivors in batch:
+        scores, factors = activate(survivors, rule.activated)
+        yield Scored(survivors.places, scores, factors if has_factor else None, survivors.preds)

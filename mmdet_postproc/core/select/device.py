@@ -13,14 +13,16 @@ from torch import Tensor
 
 from ..candidates import MAX_CANDIDATES, log_non_finite_once
 from ..fuse import power_product
-from ..kernels.scan import Rule
-from .outputs import Outputs, Survivors, refuse_survivors
-from .settle import passes, sigmoid
+from ..kernels.bars import Rule
+from .activation import sigmoid
+from .outputs import BLOCK, Outputs, Survivors, refuse_survivors
+from .settle import passes
 
 _LOSER = -(2**62)
 
 
 def scan_on_device(outputs: Outputs, rule: Rule, inclusive: bool, images: int) -> list[Survivors]:
+    outputs.check(images)
     levels = [
         _shortlist(outputs, level, rule, inclusive, images)
         for level in range(len(outputs.cls.levels))
@@ -39,10 +41,15 @@ def scan_on_device(outputs: Outputs, rule: Rule, inclusive: bool, images: int) -
     if packed[0]:
         log_non_finite_once()
     rows = packed[1:].reshape(table.shape)
-    return [
-        Survivors(part[:, 1:4].astype(np.int64), part[:, 4:].copy().view(np.float32))
-        for part in np.split(rows, np.searchsorted(rows[:, 0], range(1, images)))
-    ][:images]
+    parts = np.split(rows, np.searchsorted(rows[:, 0], range(1, images)))
+    return [_survivors(part) for part in parts[:images]]
+
+
+def _survivors(rows: np.ndarray) -> Survivors:
+    floats = rows.view(np.float32)
+    values = np.zeros((2, len(rows) + -len(rows) % BLOCK), np.float32)
+    values[:, : len(rows)] = floats[:, 4:6].T
+    return Survivors(rows[:, 1:4].astype(np.int64), values, floats[:, 6:].copy())
 
 
 def _shortlist(

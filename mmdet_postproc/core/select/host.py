@@ -1,64 +1,93 @@
-"""The scan on the CPU: the maps' own memory goes to a compiled kernel, without a copy."""
+"""The scan on the CPU: a compiled kernel reads the maps' own memory, without a copy."""
 
 from __future__ import annotations
 
-from typing import Iterator
+from typing import Any, Iterator
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from ...errors import InputError
 from ..candidates import MAX_CANDIDATES, log_non_finite_once
-from ..kernels.scan import Rule, scan_level
+from ..kernels.bars import Rule
+from ..kernels.scan import scan_image
 from ..kernels.simd import BFLOAT16, FLOAT16, FLOAT32
-from .outputs import Field, Outputs, Survivors, refuse_survivors
+from .outputs import BLOCK, Field, Outputs, Survivors, refuse_survivors
 
 _KINDS = {torch.float32: FLOAT32, torch.float16: FLOAT16, torch.bfloat16: BFLOAT16}
-_NO_BYTES, _NO_LAYOUT = np.zeros(0, np.uint8), (FLOAT32, True, 0, 1, 0, 0, 0)
-
-
-def _memory(field: Field, level: int, anchors: int) -> tuple[np.ndarray, tuple]:
-    """Each image's bytes, and the other fields of ``kernels.scan.Map``."""
-    tensor = field.levels[level]
-    if tensor.requires_grad:
-        tensor = tensor.detach()
-    kind = _KINDS.get(tensor.dtype)
-    if kind is None:
-        tensor, kind = tensor.float(), FLOAT32
-    array = (tensor.view(torch.int16) if kind == BFLOAT16 else tensor).numpy()
-    batch, channels, height, width = array.shape
-    planar = array.flags.c_contiguous
-    if not planar:
-        channels_last = array.transpose(0, 2, 3, 1)
-        planar = not channels_last.flags.c_contiguous
-        array = np.ascontiguousarray(array) if planar else channels_last
-    per_prior = channels // anchors
-    first, stop, _ = field.window.indices(per_prior)
-    layout = (kind, planar, height * width, anchors, per_prior, first, stop - first)
-    return array.reshape(batch, channels * height * width).view(np.uint8), layout
+_MAX_PLANS = 256
+#: For maps of the same description: the kernel's table, and which maps it cannot read as they are.
+_plans: dict[Any, tuple[np.ndarray, list[int]]] = {}
 
 
 def scan_on_host(outputs: Outputs, rule: Rule, images: int) -> Iterator[Survivors]:
-    levels, rule_fields = [], tuple(rule)
-    for level in range(len(outputs.cls.levels)):
-        anchors = outputs.anchors(level)
-        factor = ([_NO_BYTES] * images, _NO_LAYOUT)
-        levels.append((
-            *_memory(outputs.cls, level, anchors),
-            *(factor if outputs.factor is None else _memory(outputs.factor, level, anchors)),
-            *_memory(outputs.preds, level, anchors),
-        ))  # fmt: skip
+    # Without factor maps the class maps fill their rows of the table, with a size of 0.
+    fields = [outputs.cls, outputs.preds, outputs.factor or Field(outputs.cls.levels, slice(0))]
+    if rule.rank_priors:
+        fields.append(_best_values(outputs))
+    maps = [level for field in fields for level in field.levels]
+    description = (
+        *[(m.shape, m.stride(), m.dtype, m.device) for m in maps],
+        *[(len(field.levels), field.window.start, field.window.stop) for field in fields],
+        outputs.cls_channels,
+        images,
+    )
+    plan = _plans.get(description)
+    if plan is None:
+        outputs.check(images)
+        if len(_plans) >= _MAX_PLANS:
+            _plans.clear()
+        plan = _plans[description] = _plan(outputs, fields)
+    layouts, to_copy = plan
+    for row in to_copy:
+        maps[row] = maps[row].detach().float().contiguous()
+    addresses = [m.data_ptr() for m in maps]  # `maps` keeps this memory alive
+    if not all(m.numel() == 0 for m, address in zip(maps, addresses) if not address):
+        raise InputError("the head's outputs hold no data")
+    table, rule_fields = np.array(addresses, np.int64), tuple(rule)
     for image in range(images):
-        places, values, room = [], [], MAX_CANDIDATES
-        for level, (cls, cls_at, factors, factors_at, preds, preds_at) in enumerate(levels):
-            level_places, level_values, nans = scan_level(
-                cls[image], cls_at, factors[image], factors_at, preds[image], preds_at,
-                rule_fields, level, room,
-            )  # fmt: skip
-            if nans < 0:
-                refuse_survivors()
-            if nans:
-                log_non_finite_once()
-            places.append(level_places)
-            values.append(level_values)
-            room -= len(level_places)
-        yield Survivors(np.concatenate(places), np.concatenate(values))
+        *survivors, nans = scan_image(layouts, table, image, rule_fields, MAX_CANDIDATES, BLOCK)
+        if nans < 0:
+            refuse_survivors()
+        if nans:
+            log_non_finite_once()
+        yield Survivors(*survivors)
+
+
+def _best_values(outputs: Outputs) -> Field:
+    """Maps of each prior's largest class value, which is NaN if any is."""
+    maps = []
+    for logits in outputs.cls.levels:
+        batch, _, height, width = logits.shape
+        by_prior = logits.detach().reshape(batch, -1, outputs.cls_channels, height, width)
+        maps.append(by_prior[:, :, outputs.cls.window].amax(2))
+    return Field(maps)
+
+
+def _plan(outputs: Outputs, fields: list[Field]) -> tuple[np.ndarray, list[int]]:
+    layouts: list[tuple] = []
+    to_copy = []
+    for field in fields:
+        for level, tensor in enumerate(field.levels):
+            if _is_readable(tensor):
+                kind, size, planar = (
+                    _KINDS[tensor.dtype],
+                    tensor.element_size(),
+                    tensor.is_contiguous(),
+                )
+            else:
+                kind, size, planar = FLOAT32, 4, True
+                to_copy += [len(layouts)] * (field.window != slice(0))
+            channels, cells = tensor.shape[1], tensor.shape[2] * tensor.shape[3]
+            anchors = outputs.anchors(level)
+            width = channels // anchors
+            first, stop, _ = field.window.indices(width)
+            length = channels * cells * size
+            layouts.append((kind, planar, cells, anchors, width, first, stop - first, length))
+    return np.array(layouts, np.int64), to_copy
+
+
+def _is_readable(tensor: Tensor) -> bool:
+    is_dense = tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
+    return is_dense and tensor.dtype in _KINDS

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Sequence
+from typing import Callable, NamedTuple, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ...errors import InputError
 from ..candidates import refuse_count
+
+# On the CPU torch rounds the last few values of a tensor differently from the rest. Padding to a
+# multiple of this gives equal logits equal scores, and the same scores as a whole map gets.
+BLOCK = 64
+CPU = torch.device('cpu')
 
 
 class Field(NamedTuple):
@@ -32,11 +38,37 @@ class Outputs(NamedTuple):
     factor: Field | None
     #: The channels of one prior in ``cls``, inside the window or not.
     cls_channels: int
-    #: ``cls`` and ``factor`` hold scores from 0 to 1. Otherwise they hold logits of a sigmoid.
-    activated: bool = False
+    #: 'sigmoid', 'softmax' (the background comes last), 'none' (``cls`` and ``factor`` hold scores
+    #: from 0 to 1 already), or a function from rows of logits to rows of scores.
+    activation: str | Callable[[Tensor], Tensor] = 'sigmoid'
+    #: How many of that function's columns are classes.
+    classes: int | None = None
 
     def anchors(self, level: int) -> int:
         return self.cls.levels[level].shape[1] // self.cls_channels
+
+    def check(self, images: int) -> None:
+        def describe(field: Field) -> list[tuple]:
+            return [(m.dim(), len(m) >= images, m.shape[2:], m.device) for m in field.levels]
+
+        expected = [(4, True, m.shape[2:], self.cls.levels[0].device) for m in self.cls.levels]
+        fields = [field for field in self[:3] if isinstance(field, Field)]
+        if all(describe(field) == expected for field in fields):
+            anchors = [self.anchors(level) for level in range(len(expected))]
+            widths = [
+                {m.shape[1] / max(count, 1) for m, count in zip(field.levels, anchors)}
+                for field in fields
+            ]
+            alike = all(len(width) == 1 and max(width).is_integer() for width in widths)
+            one_factor = (
+                self.factor is None or len(range(int(max(widths[2])))[self.factor.window]) == 1
+            )
+            if all(anchors) and alike and one_factor and widths[0] == {self.cls_channels}:
+                return
+        raise InputError(
+            f"the head's outputs do not fit {images} image(s), {self.cls_channels} class channels "
+            f'and each other: {[[tuple(m.shape) for m in field.levels] for field in fields]}'
+        )
 
     def separate_maps(self) -> list[list[Tensor]]:
         """The class, box and factor maps as ordinary tensors, without the other channels."""
@@ -68,13 +100,14 @@ class Survivors(NamedTuple):
     """What a scan leaves of one image, on the host and in no particular order."""
 
     places: np.ndarray  # (n, 3) int64: level, prior within the level, label
-    values: np.ndarray  # (n, 2 + k) float32: class value, factor, the k box predictions
+    values: np.ndarray  # (2, n rounded up to BLOCK) float32: the class values and the factors
+    preds: np.ndarray  # (n, k) float32
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
     """Send an array to a device without waiting for that device's queue to drain."""
     tensor = torch.from_numpy(array)
-    return tensor if device.type == 'cpu' else tensor.to(device, non_blocking=device.type == 'cuda')
+    return tensor if device == CPU else tensor.to(device, non_blocking=device.type == 'cuda')
 
 
 def refuse_survivors() -> None:

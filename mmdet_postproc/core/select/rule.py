@@ -6,7 +6,7 @@ import functools
 
 import numpy as np
 
-from ..kernels.scan import Rule
+from ..kernels.bars import Rule
 from ..options.settings import UNLIMITED, Fusion, Selection
 
 

@@ -5,36 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from ..candidates import log_non_finite_once
 from ..fuse import fuse
 from ..kernels.rank import top_candidates
 from ..options.settings import Fusion, Selection
-from .outputs import Survivors
-
-# On the CPU torch rounds the last few values of a tensor differently from the rest. Padding to a
-# multiple of this gives equal logits equal scores, and the same scores as a whole map gets.
-_BLOCK = 64
-
-
-def sigmoid(logits: Tensor) -> Tensor:
-    if logits.device.type != 'cpu':
-        return logits.sigmoid()
-    size = logits.numel()
-    padded = torch.constant_pad_nd(logits.reshape(-1), (0, -size % _BLOCK))
-    return padded.sigmoid()[:size].view(logits.shape)
 
 
 def passes(scores: Any, threshold: float, inclusive: bool) -> Any:
     return scores >= threshold if inclusive else scores > threshold
-
-
-def activate(survivors: Survivors, activated: bool) -> np.ndarray:
-    """The class scores and the factors, as two rows."""
-    values = np.ascontiguousarray(survivors.values[:, :2].T)
-    return values if activated else sigmoid(torch.from_numpy(values)).numpy()
 
 
 def settle(

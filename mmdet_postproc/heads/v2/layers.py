@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar, Mapping
 
 from .. import families
 from ..convert import as_batch
@@ -42,7 +42,7 @@ class YOLOX(families.YOLOX, PostProcMixin):
 class YOLOV3(families.YOLOV3, PostProcMixin):
     # The stock head never reads nms_pre, although its configs set it. Ranking each level by the
     # final score applies the limit and still leaves the stock head's best detections.
-    postproc_defaults: families.Defaults = dict(topk_on='fused', topk_scope='level')
+    postproc_defaults: ClassVar[Mapping[str, Any]] = dict(topk_on='fused', topk_scope='level')
 
     def get_bboxes(  # type: ignore[override]
         self,

@@ -122,9 +122,7 @@ class PostProcMixin(Engine):
         plan, views = self._postproc_view_plan(self.test_cfg), []
         with context.setting(context.view, context.View(self, plan.each)):
             for features, (meta,) in zip(feats, img_metas):
-                dets, labels = self.get_bboxes(
-                    *self(features), img_metas=[meta], cfg=self.test_cfg
-                )[0]
+                dets, labels = self.simple_test_bboxes(features, [meta])[0]
                 geometry = (
                     meta[k] for k in ('img_shape', 'scale_factor', 'flip', 'flip_direction')
                 )

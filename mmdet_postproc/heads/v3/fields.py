@@ -11,9 +11,8 @@ import numpy as np
 from torch import Tensor
 
 from ...core.options.parse import EXTRA_FIELDS
-from ...core.select import Outputs
+from ...core.select import Outputs, class_scores
 from ...core.select.outputs import upload
-from ...core.select.settle import sigmoid
 
 
 def extra_fields(
@@ -23,8 +22,7 @@ def extra_fields(
     for name in names:
         _teach_inferencer()
         if name == 'class_scores':
-            rows = outputs.rows(outputs.cls, image, places).float()
-            fields[name] = rows if outputs.activated else sigmoid(rows)
+            fields[name] = class_scores(outputs, outputs.rows(outputs.cls, image, places))
         else:
             column = places[:, 0 if name == 'levels' else 1]
             fields[name] = upload(column.copy(), outputs.cls.levels[0].device)

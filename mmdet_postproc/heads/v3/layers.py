@@ -16,7 +16,7 @@ from .. import families
 from ..convert import as_batch
 from ..engine import hook
 from ..lineage import layer_for
-from ..priors import Priors
+from ..priors import priors_for
 from .mixin import Maps, Meta, PostProcMixin
 
 
@@ -27,7 +27,7 @@ class _OwnSignatures(PostProcMixin):
 
     def _postproc_points(self, outputs: Outputs, places: np.ndarray) -> Tensor:
         """x, y and the two strides of each place."""
-        priors = Priors(self.prior_generator, outputs, None)
+        priors = priors_for(self.prior_generator, outputs, None)
         points = np.concatenate((priors.at(places).numpy(), priors.strides[places[:, 0]]), 1)
         return upload(points, outputs.cls.levels[0].device)
 

@@ -26,6 +26,14 @@ Meta = Mapping[str, Any]
 Carry = Callable[[int, np.ndarray], Mapping[str, Tensor]]
 
 
+def _instances(fields: Mapping[str, Any]) -> InstanceData:
+    """``InstanceData(**fields)``, less the checks of their lengths that take a tenth of our time."""
+    results = InstanceData()
+    vars(results).update(fields)
+    results._data_fields.update(fields)
+    return results
+
+
 class PostProcMixin(Engine):
     """Takes over a dense head's post-processing. List it among the bases, in any position.
 
@@ -113,11 +121,11 @@ class PostProcMixin(Engine):
         results.scores = upload(kept.scores, device)
         return results
 
-    def _postproc_row_activation(self) -> Any:
-        loss = getattr(self, 'loss_cls', None)  # mmdet 3.3.0's SSDHead has none
-        if getattr(loss, 'custom_cls_channels', False) and self.postproc_activation is None:
+    def _postproc_own_activation(self) -> Any:
+        loss: Any = getattr(self, 'loss_cls', None)  # mmdet 3.3.0's SSDHead has none
+        if getattr(loss, 'custom_cls_channels', False):
             return loss.get_activation
-        return super()._postproc_row_activation()
+        return super()._postproc_own_activation()
 
     def _postproc_predict(
         self,
@@ -153,7 +161,7 @@ class PostProcMixin(Engine):
                     arrays['score_factors'] = found.factors
             fields.update({name: upload(array, device) for name, array in arrays.items()})
             fields.update(extra_fields(options.extra_fields, outputs, image, places))
-            results = InstanceData(**fields, **(carry(image, places) if carry else {}))
+            results = _instances({**fields, **carry(image, places)} if carry else fields)
             if finish is not None:
                 with context.setting(context.selected_by_plugin, True):
                     results = finish(

@@ -1,0 +1,72 @@
+"""From floors on scores to bars on logits. A sigmoid is monotonic, and cls^a * factor^b exceeds
+neither cls^a nor factor^b, so a floor on either score bounds the raw values."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .jit import leaf
+
+_VANISHED = -89.0  # and from here down exactly 0
+TINY = 1e-30  # below this float32 scores lose precision, so the margins do not hold
+
+
+class Rule(NamedTuple):
+    """Floors are scores, and negative where there is none. The fused score is cls^a * factor^b."""
+
+    cls_floor: float
+    factor_floor: float
+    fused_floor: float
+    a: float
+    b: float
+    limit: int
+    rank_fused: bool
+    rank_priors: bool  # rank each prior once, by its best class
+    all_classes: bool  # with rank_priors: a chosen prior brings all its classes
+    activated: bool  # the maps hold scores, not logits
+
+
+@leaf
+def activated(value: float, rule: Rule) -> float:
+    return np.float64(value) if rule.activated else 1.0 / (1.0 + np.exp(-np.float64(value)))
+
+
+@leaf
+def fused_score(value: float, factor: float, rule: Rule) -> float:
+    score = activated(value, rule)
+    other = activated(factor, rule) if rule.b else 1.0
+    if rule.a == rule.b:
+        return score * other if rule.a == 1 else (score * other) ** rule.a
+    return score**rule.a * other**rule.b
+
+
+@leaf
+def bar_for(score: float, exponent: float, rule: Rule, margin: float) -> float:
+    """The raw value whose score, raised to ``exponent``, is ``score * margin``."""
+    if score < 0 or exponent == 0 or (score == 0 and rule.activated):
+        return -np.inf
+    root = (score * margin) ** (1.0 / exponent)
+    if rule.activated:
+        return root
+    if root < TINY:
+        return _VANISHED if margin < 1 else np.log(TINY)
+    return np.log(root / (1 - root)) if root < 1 else np.inf
+
+
+@leaf
+def margin_of(rule: Rule) -> float:
+    return 1 - 2e-6 * max(1.0, min(rule.a + rule.b, 1e5))
+
+
+@leaf
+def bars(rule: Rule, cutoff: float, margin: float) -> tuple[float, float, float]:
+    """The bars for class value, factor and fused score, where a ranked score must be ``cutoff``."""
+    cls = max(rule.cls_floor, -1.0 if rule.rank_fused else cutoff)
+    fused = max(rule.fused_floor, cutoff if rule.rank_fused else -1.0)
+    return (
+        max(bar_for(cls, 1.0, rule, margin), bar_for(fused, rule.a, rule, margin)),
+        max(bar_for(rule.factor_floor, 1.0, rule, margin), bar_for(fused, rule.b, rule, margin)),
+        fused * margin if fused > TINY else -1.0,
+    )

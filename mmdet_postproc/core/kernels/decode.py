@@ -1,0 +1,127 @@
+"""Priors on a regular grid, and the box codings of the served heads.
+
+The arithmetic is float32 in mmdet's order, so that the boxes round as its own do.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from .jit import kernel, leaf
+
+
+@kernel
+def grid_priors(places: np.ndarray, origins: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    """The prior at each (level, prior index): one of the first cell's, shifted to its own cell.
+
+    Each row of ``levels`` holds the level's first row in ``origins``, its number of rows there,
+    the map's width, and the x and y strides.
+    """
+    priors = np.empty((len(places), origins.shape[1]), np.float32)
+    for i in range(len(places)):
+        level, prior = np.uint64(places[i, 0]), np.uint64(places[i, 1])
+        anchors, width = np.uint64(levels[level, 1]), np.uint64(levels[level, 2])
+        cell = prior // anchors
+        origin, row = np.uint64(levels[level, 0]) + prior - cell * anchors, cell // width
+        x = np.float32(cell - row * width) * levels[level, 3]
+        y = np.float32(row) * levels[level, 4]
+        priors[i, 0], priors[i, 1] = origins[origin, 0] + x, origins[origin, 1] + y
+        if origins.shape[1] == 4:
+            priors[i, 2], priors[i, 3] = origins[origin, 2] + x, origins[origin, 3] + y
+    return priors
+
+
+@leaf
+def _clamp(value: float, low: float, high: float) -> float:
+    """A NaN stays one, so that its box is dropped later."""
+    value = low if value < low else value
+    return high if value > high else value
+
+
+@kernel
+def boxes_from_distances(points: np.ndarray, distances: np.ndarray, frame: tuple) -> np.ndarray:
+    """``frame`` clips the boxes: the lowest coordinate, the highest x and the highest y."""
+    boxes, low = np.empty((len(points), 4), np.float32), np.float32(frame[0])
+    for i in range(len(points)):
+        for axis in range(2):
+            high = np.float32(frame[1 + axis])
+            boxes[i, axis] = _clamp(points[i, axis] - distances[i, axis], low, high)
+            boxes[i, axis + 2] = _clamp(points[i, axis] + distances[i, axis + 2], low, high)
+    return boxes
+
+
+@kernel
+def boxes_from_deltas(
+    anchors: np.ndarray, deltas: np.ndarray, frame: tuple, means: tuple, stds: tuple, limits: tuple
+) -> np.ndarray:
+    """``limits`` holds the largest shift of a centre, and the range of the log of a side's scale."""
+    boxes, low, half = (
+        np.empty((len(anchors), 4), np.float32),
+        np.float32(frame[0]),
+        np.float32(0.5),
+    )
+    reach, shrink, grow = np.float32(limits[0]), np.float32(limits[1]), np.float32(limits[2])
+    for i in range(len(anchors)):
+        for axis in range(2):
+            shift = deltas[i, axis] * np.float32(stds[axis]) + np.float32(means[axis])
+            scale = deltas[i, axis + 2] * np.float32(stds[axis + 2]) + np.float32(means[axis + 2])
+            side = anchors[i, axis + 2] - anchors[i, axis]
+            centre = (anchors[i, axis] + anchors[i, axis + 2]) * half
+            centre += _clamp(side * shift, -reach, reach)
+            side *= np.exp(_clamp(scale, shrink, grow))
+            high = np.float32(frame[1 + axis])
+            boxes[i, axis] = _clamp(centre - side * half, low, high)
+            boxes[i, axis + 2] = _clamp(centre + side * half, low, high)
+    return boxes
+
+
+@kernel
+def mean_bins(weights: np.ndarray) -> tuple[np.ndarray, bool]:
+    """Each row's mean index, and whether all rows' sums lay where float32 is precise."""
+    means, precise = np.empty(len(weights), np.float32), True
+    for row in range(len(weights)):
+        tail = total = np.float32(0)
+        for index in range(weights.shape[1] - 1, 0, -1):  # the sum of tails is the sum of i * w
+            tail += weights[row, np.uint64(index)]
+            total += tail
+        tail += weights[row, 0]
+        means[row] = total / tail
+        precise &= (tail > 1e-30) & (tail < 1e30)
+    return means, precise
+
+
+@kernel
+def boxes_from_buckets(
+    anchors: np.ndarray, preds: np.ndarray, frame: tuple, buckets: float, scale: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """SABL's boxes and their confidence. A row of ``preds`` holds the buckets' logits for the left,
+    right, top and bottom side, and then their offsets in the same order."""
+    boxes, confidence = np.empty((len(anchors), 4), np.float32), np.zeros(len(anchors), np.float32)
+    size, half = preds.shape[1] // 8, np.float32(0.5)
+    for i in range(len(anchors)):
+        for side in range(4):
+            axis, far, at = side >> 1, side & 1, side * size
+            first, second = at, -1
+            for other in range(at + 1, at + size):
+                if preds[i, other] > preds[i, first]:
+                    first, second = other, first
+                elif second < 0 or preds[i, other] > preds[i, second]:
+                    second = other
+            total = np.float32(0)
+            for other in range(at, at + size):
+                total += np.exp(preds[i, other] - preds[i, first])
+            share = np.float32(1)
+            if second >= 0 and abs(first - second) == 1:  # two neighbours that agree
+                share += np.exp(preds[i, second] - preds[i, first])
+            confidence[i] += share / total * np.float32(0.25)
+
+            centre = (anchors[i, axis] + anchors[i, axis + 2]) * half
+            reach = half * ((anchors[i, axis + 2] - anchors[i, axis]) * np.float32(scale))
+            step = ((centre + reach) - (centre - reach)) / np.float32(buckets)
+            inward = (half + np.float32(first - at)) * step
+            edge = (centre + reach) - inward if far else (centre - reach) + inward
+            edge -= preds[i, 4 * size + first] * step
+            boxes[i, axis + 2 * far] = _clamp(
+                edge, np.float32(frame[0]), np.float32(frame[1 + axis])
+            )
+    return boxes, confidence

@@ -1,0 +1,63 @@
+"""From logits to scores."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .outputs import BLOCK, CPU, Field, Outputs, Survivors
+
+
+def sigmoid(logits: Tensor) -> Tensor:
+    if logits.device != CPU:
+        return logits.sigmoid()
+    size = logits.numel()
+    padded = torch.constant_pad_nd(logits.reshape(-1), (0, -size % BLOCK))
+    return padded.sigmoid()[:size].view(logits.shape)
+
+
+def activate(survivors: Survivors, activated: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The class scores and the factors. They take the place of the survivors' values."""
+    if not activated:
+        torch.from_numpy(survivors.values).sigmoid_()
+    count = len(survivors.places)
+    return survivors.values[0, :count], survivors.values[1, :count]
+
+
+def class_scores(outputs: Outputs, rows: Tensor) -> Tensor:
+    """The scores of every class, from the class channels of some priors."""
+    activation, rows = outputs.activation, rows.float()
+    if callable(activation):
+        return activation(rows)[:, : outputs.classes]
+    if activation == 'softmax':
+        return rows.softmax(1)[:, :-1]
+    return sigmoid(rows) if activation == 'sigmoid' else rows
+
+
+def with_scores(outputs: Outputs, floor: float) -> Outputs:
+    """The outputs with scores in place of logits, for activations that need a prior's whole row.
+
+    A score that cannot exceed ``floor`` may come out as 0.
+    """
+    outputs.check(0)
+    maps = []
+    for level, logits in enumerate(outputs.cls.levels):
+        grid = outputs.cls.grid(level, outputs.anchors(level))
+        if outputs.activation == 'softmax' and 0 < floor < 1 and grid.device == CPU:
+            # A class's share is at most the sigmoid of its lead over the background.
+            by_channel = grid.permute(0, 2, 3, 1)
+            lead = by_channel[:, :, :-1].amax(2).float() - by_channel[:, :, -1]
+            hopeless = lead < math.log(floor / (1 - floor * 0.999)) - 0.01
+            hopeful = (~hopeless).permute(0, 2, 1).nonzero(as_tuple=True)
+            scores = torch.zeros(*grid.shape[:3], grid.shape[3] - 1)
+            scores[hopeful] = class_scores(outputs, grid[hopeful])
+        else:
+            scores = class_scores(outputs, grid.flatten(0, 2))
+        batch, _, height, width = logits.shape
+        channels = scores.shape[-1]
+        maps.append(scores.reshape(batch, height, width, -1).permute(0, 3, 1, 2))
+    factor = outputs.factor and Field([sigmoid(m.detach().float()) for m in outputs.factor.levels])
+    return Outputs(Field(maps), outputs.preds, factor, channels, 'none')
