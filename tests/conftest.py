@@ -8,6 +8,7 @@ import mmdet
 import pytest
 from hypothesis import HealthCheck, settings
 
+pytest.register_assert_rewrite('toy')
 settings.register_profile(
     'seeded',
     derandomize=True,

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from .. import __version__
 from ..errors import InputError
 
-COMMANDS = ('demo', 'tune')
+COMMANDS = ('demo', 'check', 'tune', 'ensemble')
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..errors import InputError
 
-#: The most candidates of one image, or boxes of one call. They take about 100 bytes each.
+#: The most candidates of one image, or boxes of one call. They take about 200 bytes each.
 MAX_CANDIDATES = 20_000_000
 
 

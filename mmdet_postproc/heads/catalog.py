@@ -85,5 +85,6 @@ def refusal(names: list[str]) -> str | None:
     """Why a head with these ``stock_names`` cannot be served, if it cannot."""
     for name in names:
         if name in REFUSED:
-            return f'mmdet_postproc does not serve {names[0]}: {REFUSED[name]}'
+            head = next(other for other in names if other != 'BaseDenseHead')
+            return f'mmdet_postproc does not serve {head}: {REFUSED[name]}'
     return None

@@ -22,7 +22,7 @@ from ..stack import MMDET2
 from .convert import to_host
 
 if MMDET2:
-    from mmdet.core.bbox import BucketingBBoxCoder, DeltaXYWHBBoxCoder, DistancePointBBoxCoder
+    from mmdet.core.bbox.coder import BucketingBBoxCoder, DeltaXYWHBBoxCoder, DistancePointBBoxCoder
 else:
     from mmdet.models.task_modules import (
         BucketingBBoxCoder,

@@ -148,8 +148,9 @@ class Engine(BaseDenseHead, metaclass=HeadMeta):
         priors = priors_for(self._postproc_generator(), outputs, given_priors)
 
         def decode(places: np.ndarray, preds: np.ndarray, meta: Any, factors: Any) -> Any:
-            tensors = map(torch.from_numpy, (preds, places[:, 0], priors.strides))
-            boxes = self.postproc_decode(Picks(priors.at(places), *tensors, meta.get('img_shape')))
+            tensors = [torch.from_numpy(array) for array in (preds, places[:, 0], priors.strides)]
+            picks = Picks._make((priors.at(places), *tensors, meta.get('img_shape')))
+            boxes = self.postproc_decode(picks)
             if isinstance(boxes, tuple):
                 boxes, factors = boxes[0], to_host(boxes[1])
             return boxes, factors

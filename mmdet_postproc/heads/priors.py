@@ -44,7 +44,8 @@ class Listed(NamedTuple):
 
 def priors_for(generator: Any, outputs: Outputs, given: Sequence[Any] | None) -> Regular | Listed:
     """``given`` are the priors that a caller of the hook for one image brought."""
-    if given is None and _is_regular(type(generator)) and not getattr(generator, 'use_box_type', 0):
+    kind: Any = type(generator)
+    if given is None and _is_regular(kind) and not getattr(generator, 'use_box_type', 0):
         first_cells = getattr(generator, 'base_anchors', None)
         return _regular(
             generator.offset if first_cells is None else tuple(first_cells),

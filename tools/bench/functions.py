@@ -74,9 +74,9 @@ def functions(setup: Setup) -> None:
     )
     for method in ('linear', 'gaussian'):
         for count in _sizes(setup):
-            _row(f'Soft-NMS, {method} (mmcv)', count, *_soft(method, count, setup), setup)
+            _row(f'Soft-NMS, {method} (mmcv)', count, setup, *_soft(method, count, setup))
     for count in _sizes(setup)[:2]:
-        _row('WBF, 3 models (ensemble-boxes)', count, *_wbf(count, setup), setup)
+        _row('WBF, 3 models (ensemble-boxes)', count, setup, *_wbf(count, setup))
 
 
 def _soft(method: str, count: int, setup: Setup) -> tuple[Callable[[], Result], ...]:
@@ -107,7 +107,7 @@ def _wbf(count: int, setup: Setup) -> tuple[Callable[[], Result], ...]:
 
 
 def _row(
-    case: str, count: int, ours: Callable[[], Result], peer: Callable[[], Result], setup: Setup
+    case: str, count: int, setup: Setup, ours: Callable[[], Result], peer: Callable[[], Result]
 ) -> None:
     require_equal(case, mismatch(ours(), peer()))
     ms = race({'ours': ours, 'peer': peer}, setup)

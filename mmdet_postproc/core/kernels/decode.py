@@ -54,7 +54,7 @@ def boxes_from_distances(points: np.ndarray, distances: np.ndarray, frame: tuple
 def boxes_from_deltas(
     anchors: np.ndarray, deltas: np.ndarray, frame: tuple, means: tuple, stds: tuple, limits: tuple
 ) -> np.ndarray:
-    """``limits`` holds the largest shift of a centre, and the range of the log of a side's scale."""
+    """``limits`` holds the largest shift of a centre, and the range of a side's log scale."""
     boxes, low, half = (
         np.empty((len(anchors), 4), np.float32),
         np.float32(frame[0]),

@@ -27,7 +27,7 @@ Carry = Callable[[int, np.ndarray], Mapping[str, Tensor]]
 
 
 def _instances(fields: Mapping[str, Any]) -> InstanceData:
-    """``InstanceData(**fields)``, less the checks of their lengths that take a tenth of our time."""
+    """``InstanceData(**fields)``, less its checks of the lengths, which are slow."""
     results = InstanceData()
     vars(results).update(fields)
     results._data_fields.update(fields)

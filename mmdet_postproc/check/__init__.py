@@ -1,0 +1,1 @@
+"""The ``check`` command: does the plugin really run, and with which settings?"""

@@ -1,0 +1,88 @@
+"""Running a config once, to see whether the plugin is reached."""
+
+from __future__ import annotations
+
+import subprocess
+import sys
+from typing import Any
+
+import numpy as np
+import torch
+
+from .. import runtime
+from ..errors import InputError
+from ..heads import REGISTRY, TWINS, PostProcMixin, context
+from ..heads.guards import how_to_serve
+from ..heads.lineage import HOOKS, users_classes
+from ..runtime.common import explained
+from ..stack import MMDET2
+
+_PLUGIN = 'mmdet_postproc'
+_SIDE = 512  # the smallest image that every served detector takes
+
+
+def inspect(config: Any, checkpoint: str | None) -> tuple[Any, context.Record]:
+    """Return the plugin's head and what it saw, or raise an error that says what to change."""
+    _check_config(config)
+    detector = runtime.build_detector(config, checkpoint)
+    head = next((m for m in detector.modules() if isinstance(m, PostProcMixin)), None)
+    if head is None:
+        raise InputError('the plugin was not reached: the model has no head with PostProcMixin')
+    with explained('cannot predict'), context.recording() as records, torch.no_grad():
+        _predict(detector)
+    if not records:
+        overrides = [
+            f'{base.__name__}.{name}'
+            for base in users_classes(type(head))
+            for name in ('predict', 'simple_test', 'simple_test_bboxes', *HOOKS)
+            if name in vars(base)
+        ]
+        culprit = ' or '.join(overrides) or type(detector).__name__
+        raise InputError(f'the plugin was not reached: {culprit} skips it. Let it call super()')
+    return head, records[0]
+
+
+def _check_config(config: Any) -> None:
+    model = config.get('model') or {}
+    key = 'bbox_head' if 'bbox_head' in model else 'rpn_head'
+    name = (model.get(key) or {}).get('type')
+    if name is None:
+        raise InputError('the plugin was not reached: the model has no bbox_head or rpn_head')
+    cls = REGISTRY.get(name) if isinstance(name, str) else name
+    imports = (config.get('custom_imports') or {}).get('imports') or []
+    imports = [imports] if isinstance(imports, str) else list(imports)
+    lines = [f'custom_imports = dict(imports={list(dict.fromkeys([*imports, _PLUGIN]))})']
+    if cls is not None and not issubclass(cls, PostProcMixin):
+        twin = f'PostProc{cls.__name__}'
+        if twin not in TWINS:
+            raise InputError(f'the plugin does not run on {cls.__name__}. {how_to_serve(cls)}')
+        lines.append(f'model = dict({key}=dict(type={twin!r}))')
+        raise InputError(
+            f'{cls.__name__} is a stock head. Add these lines to a config that has this one as '
+            'its _base_:\n\n' + '\n'.join(lines)
+        )
+    # This process has imported the plugin, but tools/test.py will not unless the config says so.
+    if isinstance(name, str) and name in TWINS and not _brings_plugin(imports):
+        raise InputError(f'the config does not import the plugin. Add this line:\n\n{lines[0]}')
+
+
+def _brings_plugin(imports: list[str]) -> bool:
+    if not imports or any(name.partition('.')[0] == _PLUGIN for name in imports):
+        return bool(imports)
+    script = f'import sys; [*map(__import__, sys.argv[1:])]; sys.modules[{_PLUGIN!r}]'
+    done = subprocess.run([sys.executable, '-c', script, *imports], capture_output=True)
+    return done.returncode == 0
+
+
+def _predict(detector: Any) -> None:
+    image = torch.randn(1, 3, _SIDE, _SIDE, generator=torch.Generator().manual_seed(0))
+    shape = (_SIDE, _SIDE, 3) if MMDET2 else (_SIDE, _SIDE)
+    meta: dict[str, Any] = dict.fromkeys(('img_shape', 'ori_shape', 'pad_shape'), shape)
+    meta['batch_input_shape'] = shape[:2]
+    if MMDET2:
+        meta.update(scale_factor=np.ones(4, np.float32), flip=False)
+        detector.simple_test(image, [meta], rescale=True)
+    else:
+        from mmdet.structures import DetDataSample
+
+        detector.predict(image, [DetDataSample(metainfo=dict(meta, scale_factor=(1.0, 1.0)))])

@@ -1,0 +1,71 @@
+"""The stages in force, in words."""
+
+from __future__ import annotations
+
+from typing import Any, Iterator
+
+import numpy as np
+
+from ..core.options import Selection, Stages
+from ..core.options.settings import UNLIMITED
+from ..heads.context import Record
+
+_SCOPES = {
+    'level': 'candidates of each level',
+    'image': 'candidates of the image',
+    'priors': 'priors of each level',
+}
+
+
+def describe(record: Record) -> Iterator[tuple[str, str]]:
+    options = record.options
+    if record.selected_by_plugin:
+        yield from _selection(options.selection)
+    else:
+        yield 'selection', "the head's own code, at its own speed; see postproc_decode"
+    yield from _stages(options.stages)
+    yield 'extra_fields', ', '.join(options.extra_fields) or 'none'
+
+
+def _selection(selection: Selection) -> Iterator[tuple[str, str]]:
+    yield 'multi_label', str(selection.multi_label)
+    if selection.factor_thr is not None:
+        yield 'factor', f'>= {selection.factor_thr:g}'
+    sign = '>=' if selection.inclusive else '>'
+    yield 'score_thr', f'{sign} {selection.score_thr:g}, threshold_on={selection.threshold_on}'
+    ranking = f' {_SCOPES[selection.topk_scope]}, topk_on={selection.topk_on}'
+    yield 'nms_pre', _value(selection.nms_pre) + ranking * (selection.nms_pre != UNLIMITED)
+
+
+def _stages(stages: Stages) -> Iterator[tuple[str, str]]:
+    name, exponents, _ = stages.fusion
+    yield 'fusion', name + (': cls^{:g} * factor^{:g}'.format(*exponents) if exponents else '')
+    yield 'min_bbox_size', _value(stages.min_bbox_size)
+    nms = stages.suppression
+    if nms is None:
+        yield 'nms', 'none'
+    else:
+        keys = dict(nms.params, class_agnostic=nms.class_agnostic)
+        if nms.type == 'wbf':
+            keys['conf_type'] = keys['conf_type'] or 'max'
+        if nms.max_num != UNLIMITED:
+            keys['max_num'] = nms.max_num
+        yield 'nms', f'{nms.type}: ' + ', '.join(f'{k}={_value(v)}' for k, v in keys.items())
+    if stages.class_groups is not None:
+        groups = (np.flatnonzero(stages.class_groups == g) for g in np.unique(stages.class_groups))
+        yield 'class_groups', str([group.tolist() for group in groups if len(group) > 1])
+    voting = stages.voting
+    yield 'voting', 'none' if voting is None else f'{voting.method}, voting_iou={voting.iou:g}'
+    for key, value in stages.limits._asdict().items():
+        yield key, _value(value)
+
+
+def _value(value: Any) -> str:
+    if isinstance(value, np.ndarray):
+        entries = [_value(entry) for entry in value.tolist()] or ['none']
+        usual = max(sorted(set(entries)), key=entries.count)
+        others = [f'class {i}: {entry}' for i, entry in enumerate(entries) if entry != usual]
+        return usual + f' ({", ".join(others)})' * bool(others)
+    if value is None or value in (UNLIMITED, -np.inf):
+        return 'none'
+    return f'{value:g}' if isinstance(value, float) else str(value)

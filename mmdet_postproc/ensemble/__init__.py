@@ -1,0 +1,1 @@
+"""Fusing COCO result files. Imports no mm* package."""

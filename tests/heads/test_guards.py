@@ -1,0 +1,59 @@
+"""Options are checked when the model is built, and are never silently ignored."""
+
+import pytest
+from bench import zoo
+from toy import A, fcos, only_mmdet2, scores
+
+from mmdet_postproc import OptionError
+
+
+def test_bad_options_fail_at_build():
+    with pytest.raises(OptionError, match=r"score_treshold=0.5.*did you mean 'score_thr'"):
+        fcos(score_treshold=0.5)
+
+
+@pytest.mark.parametrize('name', zoo.HEADS)
+def test_a_fusion_needs_a_factor_at_build(name):
+    with_factor = ('ATSS', 'Auto', 'Box', 'Cond', 'DDOD', 'FCOS', 'LAD', 'NAS', 'PAA', 'SABL')
+    cfg = dict(postproc=dict(fusion='sqrt'))
+    if name.startswith((*with_factor, 'YOLOV3', 'YOLOX')):
+        assert zoo.build_twin(name, cfg).postproc_options().stages.fusion.name == 'sqrt'
+    else:
+        with pytest.raises(OptionError, match='needs a score factor'):
+            zoo.build_twin(name, cfg)
+
+
+@pytest.mark.parametrize('name', zoo.HEADS)
+def test_postproc_on_a_stock_head_names_the_twin(name):
+    with pytest.raises(OptionError, match=f"'PostProc{name}'"):
+        zoo.build(name, test_cfg=dict(postproc=dict(max_per_class=1)))
+
+
+def test_also_when_it_is_added_later():
+    head = fcos('FCOSHead')
+    head.test_cfg.postproc = dict(max_per_class=1)
+    with pytest.raises(OptionError, match="'PostProcFCOSHead'"):
+        scores([(A, 0, 0.9, 1)], head)
+
+
+@pytest.mark.parametrize(
+    'pattern, key, message',
+    [
+        ('centernet/centernet_r*18_*140e_coco.py', None, 'peaks of a heat map'),
+        ('detr/detr_r50_*150e_coco.py', None, 'learned queries'),
+        ('faster_rcnn/faster?rcnn_r50_fpn_1x_coco.py', 'rpn', 'makes proposals'),
+        ('faster_rcnn/faster?rcnn_r50_fpn_1x_coco.py', 'rcnn', 'only dense heads'),
+        ('faster_rcnn/faster?rcnn_r50_fpn_1x_coco.py', None, 'only dense heads'),
+    ],
+)
+def test_postproc_on_a_refused_model_gives_the_reason(pattern, key, message):
+    model = zoo.Config.fromfile(str(min(zoo.PACKAGED.glob(pattern)))).model
+    (model.test_cfg[key] if key else model.test_cfg).postproc = dict(max_per_class=1)
+    with pytest.raises(OptionError, match=message):
+        zoo.REGISTRY.build(model)
+
+
+@only_mmdet2
+def test_extra_fields_need_mmdet3():
+    with pytest.raises(OptionError, match='needs mmdet 3'):
+        fcos(postproc=dict(extra_fields=['levels']))

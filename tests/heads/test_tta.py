@@ -1,0 +1,116 @@
+"""Test-time augmentation, with views that a reader can check by hand."""
+
+import numpy as np
+import pytest
+import torch
+from bench import zoo
+from toy import A, B, C, fcos, maps, only_mmdet3
+
+from mmdet_postproc import OptionError
+
+NMS, SOFT, WBF = dict(type='nms', iou_threshold=0.5), dict(type='soft_nms'), dict(type='wbf')
+NEAR = [(A, 0, 0.9, 1), ((0, 0, 10, 9), 0, 0.8, 1)]
+
+
+class Detector(torch.nn.Module):
+    """Its images are the head's outputs."""
+
+    def __init__(self, head):
+        super().__init__()
+        self.bbox_head, self.test_cfg = head, head.test_cfg
+
+    def test_step(self, data):
+        from mmdet.structures import DetDataSample
+
+        (found,) = zoo.predict(self.bbox_head, data['outputs'], [data['meta']], rescale=True)
+        return [DetDataSample(metainfo=data['meta'], pred_instances=found)]
+
+
+def merged(views, tta_cfg=None, kind='PostProcFCOSHead', wrapper='PostProcTTAModel', **test_cfg):
+    """The second view is mirrored, in an image 100 wide."""
+    head = fcos(kind, **test_cfg, **(dict(tta_cfg=tta_cfg) if zoo.MMDET2 and tta_cfg else {}))
+    outputs, metas = [], []
+    for view, rows in enumerate(views):
+        if view == 1:
+            rows = [((100 - box[2], box[1], 100 - box[0], box[3]), *rest) for box, *rest in rows]
+        outputs.append(maps(head, rows))
+        metas.append(dict(zoo.meta(100, 100, (1, 1)), flip=view == 1, flip_direction='horizontal'))
+    if zoo.MMDET2:
+        head.forward = lambda features: features
+        return head.aug_test(outputs, [[meta] for meta in metas], rescale=True)[0]
+    model = zoo.REGISTRY.build(
+        zoo.ConfigDict(type=wrapper, tta_cfg=tta_cfg), default_args=dict(module=Detector(head))
+    )
+    return model.test_step(dict(outputs=outputs, meta=metas))[0].pred_instances
+
+
+def scores(*args, **kwargs):
+    return np.round(zoo.unpack(merged(*args, **kwargs)).scores.astype(float), 4).tolist()
+
+
+def test_by_default_it_equals_stock():
+    views = [[*NEAR, (B, 1, 0.5, 0.9)], [(A, 0, 0.7, 1), (B, 1, 0.6, 0.9), (C, 0, 0.4, 1)]]
+    tta_cfg = None if zoo.MMDET2 else dict(nms=NMS, max_per_img=100)
+    ours = zoo.unpack(merged(views, tta_cfg))
+    assert ours.boxes.tolist() == [list(A), list(B), list(C)]
+    assert zoo.mismatch(ours, zoo.unpack(merged(views, tta_cfg, 'FCOSHead', 'DetTTAModel'))) is None
+
+
+@pytest.mark.parametrize('cfg', [dict(tta_cfg=dict(nms=WBF)), dict(nms=WBF)])
+def test_wbf_puts_agreement_first(cfg):
+    seen = [(A, 0, 0.8, 1), (A, 0, 0.1, 1)]
+    assert scores([seen, seen, [*seen, (B, 0, 0.85, 1)]], **cfg) == [0.8, 0.2833]
+
+
+@pytest.mark.parametrize('tta_cfg', [None, dict(nms=NMS), dict(nms=SOFT), dict(nms=WBF)])
+def test_caps_and_thresholds_hold_on_the_merged_result(tta_cfg):
+    views = [[(A, 0, 0.9, 1), (C, 1, 0.2, 1)], [(B, 0, 0.8, 1)]]
+    assert len(scores(views, tta_cfg)) == 3
+    assert len(scores(views, tta_cfg, postproc=dict(max_per_class=1))) == 2
+    assert len(scores(views, tta_cfg, postproc=dict(conf_thr=0.3))) == 2
+    assert len(scores(views, tta_cfg, max_per_img=1)) == 1
+
+
+def test_conf_thr_tests_the_merged_score():
+    views = [[(A, 0, 0.9, 1)], [(A, 0, 0.3, 1)]]
+    assert scores(views, dict(nms=WBF), postproc=dict(conf_thr=0.5)) == [0.6]
+    assert scores(views, dict(nms=WBF, postproc=dict(conf_thr=0.7))) == []
+
+
+@pytest.mark.parametrize('tta_cfg', [None, dict(nms=SOFT)])
+def test_soft_nms_decays_once(tta_cfg):
+    assert scores([NEAR, NEAR], tta_cfg, nms=SOFT) == [0.9, 0.08]
+
+
+def test_classes_that_suppress_each_other_do_so_across_views():
+    views = [[(A, 0, 0.9, 1)], [(A, 1, 0.8, 1)]]
+    assert scores(views, dict(nms=NMS), nms=dict(NMS, class_agnostic=True)) == [0.9]
+    assert scores(views, dict(nms=NMS), postproc=dict(class_groups=[[0, 1]])) == [0.9]
+
+
+def test_views_without_detections():
+    assert scores([[(A, 0, 0.01, 1)]] * 2, dict(nms=WBF)) == []
+
+
+def test_bad_options_are_errors():
+    with pytest.raises(OptionError, match=r"tta_cfg.max_per_image=1.*'max_per_img'"):
+        merged([NEAR], dict(max_per_image=1))
+
+
+@only_mmdet3
+def test_extra_fields_survive():
+    views = [[(A, 0, 0.9, 1)], [(C, 0, 0.01, 1), (B, 0, 0.95, 1)]]
+    assert merged(views, postproc=dict(extra_fields=['prior_inds'])).prior_inds.tolist() == [1, 0]
+
+
+@only_mmdet3
+def test_the_stock_wrapper_never_loses_a_cap():
+    with pytest.raises(OptionError, match='would lose max_per_class.*PostProcTTAModel'):
+        merged([NEAR], dict(nms=NMS), wrapper='DetTTAModel', postproc=dict(max_per_class=7))
+
+
+@only_mmdet3
+def test_the_views_of_a_stock_head_can_be_merged_but_not_decayed_twice():
+    assert scores([NEAR, NEAR[1:]], dict(nms=WBF), 'FCOSHead') == [0.85]
+    with pytest.raises(OptionError, match='again'):
+        merged([NEAR], dict(nms=SOFT), 'FCOSHead', nms=SOFT)

@@ -1,0 +1,91 @@
+"""The ``check`` command, and with it the ready configs."""
+
+from pathlib import Path
+
+import pytest
+from bench import zoo
+from toy import SINGLE_HOOK
+
+from mmdet_postproc import runtime
+from mmdet_postproc.cli import main
+
+CONFIGS = Path(__file__).parent.parent / 'configs' / runtime.NAME
+IN_FORCE = {
+    'atss_r50': ['PostProcATSSHead', 'iou_threshold=0.6'],
+    'fcos_r50': ['PostProcFCOSHead', 'product'],
+    'fcos_r50_per_class_topk': ['max_per_class 20'],
+    'fcos_r50_soft_nms': ['soft_nms', 'method=gaussian'],
+    'fcos_r50_sqrt': ['sqrt', 'threshold_on=cls', 'topk_on=cls'],
+    'fcos_r50_sqrt_authors': ['sqrt', 'threshold_on=cls', 'topk_on=fused'],
+    'fcos_r50_sqrt_torchvision': ['sqrt', '0.2, threshold_on=fused', 'topk_on=fused'],
+    'fcos_r50_tta_wbf': ['PostProcFCOSHead'],
+    'retinanet_r50': ['PostProcRetinaHead', 'fusion none'],
+}
+
+
+@pytest.fixture
+def check(tmp_path, capsys):
+    def run(base, text='', *args):
+        config = tmp_path / 'config.py'
+        config.write_text(f'_base_ = {str(base)!r}\n{text}')
+        status = main(['check', str(config), *args])
+        out, err = capsys.readouterr()
+        return status, err if status else ' '.join(out.split())
+
+    return run
+
+
+def packaged(pattern):
+    return min(zoo.PACKAGED.glob(pattern))
+
+
+@pytest.mark.parametrize('config', sorted(CONFIGS.glob('*.py')), ids=lambda path: path.stem)
+def test_each_ready_config_runs_as_its_name_says(config, check):
+    status, output = check(config)
+    assert status == 0, output
+    assert [part for part in IN_FORCE[config.stem] if part not in output] == []
+
+
+@pytest.mark.parametrize('pattern', ['yolox/yolox_nano*.py', 'ssd/ssd512_coco.py'])
+def test_the_lines_for_a_stock_config_make_it_pass(pattern, check):
+    status, output = check(packaged(pattern), "custom_imports = dict(imports='json')")
+    lines = output.partition('\n\n')[2]
+    assert status == 1
+    assert "['json', 'mmdet_postproc']" in lines
+    status, output = check(
+        packaged(pattern), lines, '--cfg-options', 'model.test_cfg.max_per_img=7'
+    )
+    assert status == 0, output
+    assert 'max_per_img 7' in output
+
+
+def test_a_twin_without_the_import_fails(check):
+    text = "model = dict(bbox_head=dict(type='PostProcYOLOXHead'))"
+    status, output = check(packaged('yolox/yolox_nano*.py'), text)
+    assert status == 1
+    assert 'does not import the plugin' in output
+
+
+def test_a_refused_head_gets_the_reason(check):
+    status, output = check(packaged('centernet/centernet_r*18_*140e_coco.py'))
+    assert status == 1
+    assert 'heat map' in output
+
+
+def test_an_override_that_skips_the_plugin_fails(check):
+    def skip(self, *args, **kwargs):
+        import torch
+
+        if zoo.MMDET2:
+            return torch.zeros(0, 5), torch.zeros(0)
+        from mmengine.structures import InstanceData
+
+        return InstanceData(bboxes=torch.zeros(0, 4))
+
+    head = type('SkippingHead', (zoo.TWINS['PostProcFCOSHead'],), {SINGLE_HOOK: skip})
+    zoo.REGISTRY.register_module(module=head, force=True)
+    status, output = check(
+        CONFIGS / 'fcos_r50.py', "model = dict(bbox_head=dict(type='SkippingHead'))"
+    )
+    assert status == 1
+    assert f'SkippingHead.{SINGLE_HOOK} skips it' in output

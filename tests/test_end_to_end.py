@@ -1,0 +1,135 @@
+"""Trained detectors on real images, through mmdet's own tools and APIs."""
+
+import copy
+import json
+import pickle
+import socket
+
+import numpy as np
+import pytest
+import torch
+from bench import real, zoo
+from mmdet.apis import inference_detector, init_detector
+from toy import assert_same, only_mmdet3
+
+from mmdet_postproc import runtime
+
+HEADS = dict(fcos_r18_bccd='FCOS', atss_r18_bccd='ATSS', yolox_nano_coco='YOLOX')
+GAUSSIAN = "nms=dict(_delete_=True, type='soft_nms', method='gaussian', sigma=0.5)"
+FIELDS = "postproc=dict(extra_fields=['class_scores', 'prior_inds', 'levels'])"
+FCOS = 'fcos_r18_bccd'
+
+
+@pytest.fixture
+def files(assets, tmp_path, monkeypatch):
+    """The config and the checkpoint of a model: stock, or the twin with these test_cfg keys."""
+    monkeypatch.chdir(assets)
+
+    def make(name, test_cfg=None, more=''):
+        config = assets / 'configs' / runtime.NAME / f'{name}.py'
+        if test_cfg is not None:
+            base, config = config, tmp_path / 'plugin.py'
+            head = f"dict(type='PostProc{HEADS[name]}Head')"
+            config.write_text(
+                f'_base_ = {str(base)!r}\n'
+                "custom_imports = dict(imports=['mmdet_postproc'], allow_failed_imports=False)\n"
+                f'model = dict(bbox_head={head}, test_cfg=dict({test_cfg}))\n{more}\n'
+            )
+        return str(config), str(assets / 'weights' / f'{name}.pth')
+
+    return make
+
+
+@pytest.fixture
+def image(assets):
+    return str(min((assets / 'bccd' / 'images').glob('*.jpg')))
+
+
+def detections(model, image):
+    result = inference_detector(model, image)
+    if not zoo.MMDET2:
+        return zoo.unpack(result.pred_instances)
+    rows = np.concatenate(result)
+    return zoo.Result(
+        rows[:, :4], rows[:, 4], np.repeat(range(len(result)), list(map(len, result)))
+    )
+
+
+@pytest.mark.parametrize('name', HEADS)
+def test_the_twin_gives_the_stock_map_and_soft_nms_gains(name, files, mmdet_test):
+    stock = mmdet_test(*files(name))
+    assert mmdet_test(*files(name, '')) == stock > 0.25
+    if name.endswith('bccd'):
+        gain = mmdet_test(*files(name, GAUSSIAN)) - stock
+        assert gain == pytest.approx(0.0103 if name == FCOS else 0.0053, abs=0.002)
+
+
+def test_two_ranks_and_cfg_options_give_the_single_process_result(files, mmdet_test, tmp_path):
+    options = ['--cfg-options', 'model.test_cfg.postproc.max_per_class.0=5']
+    stored = []
+    with socket.socket() as free:
+        free.bind(('127.0.0.1', 0))
+        port = free.getsockname()[1]
+    two = ['-m', 'torch.distributed.run', '--nproc_per_node=2', '--master_addr=127.0.0.1']
+    for launcher in ([], [*two, f'--master_port={port}']):
+        if launcher and zoo.MMDET2:
+            pytest.skip("mmdet 2's distributed test needs CUDA")
+        out = tmp_path / f'{len(launcher)}.pkl'
+        arguments = ['--out', out, *['--launcher', 'pytorch'] * bool(launcher), *options]
+        assert mmdet_test(*files(FCOS, ''), *arguments, launcher=launcher) < 0.5
+        stored.append(pickle.loads(out.read_bytes()))
+    for one, other in zip(*stored):
+        assert (one['pred_instances']['labels'] == 0).sum() == 5
+        assert torch.allclose(one['pred_instances']['scores'], other['pred_instances']['scores'])
+    assert len(stored[0]) == len(stored[1]) == 72
+
+
+@only_mmdet3
+def test_tta_and_extra_fields_through_test_py_without_a_config_edit(files, mmdet_test, tmp_path):
+    options = [
+        'model.bbox_head.type=mmdet_postproc.PostProcFCOSHead',
+        'model.test_cfg.postproc.max_per_class=7',
+        'model.test_cfg.postproc.extra_fields=[class_scores,levels]',
+        'tta_model.type=mmdet_postproc.PostProcTTAModel',
+        'tta_model.tta_cfg.nms.type=wbf',
+    ]
+    out = tmp_path / 'out.pkl'
+    assert mmdet_test(*files(FCOS), '--tta', '--out', out, '--cfg-options', *options) > 0.4
+    for result in pickle.loads(out.read_bytes()):
+        found = result['pred_instances']
+        assert found['labels'].bincount().max() <= 7
+        assert found['class_scores'].shape == (len(found['levels']), 3)
+
+
+def test_init_detector_dump_pickle_and_deepcopy(files, image, tmp_path):
+    stock = detections(init_detector(*files(FCOS), device='cpu'), image)
+    assert_same([detections(init_detector(*files(FCOS, ''), device='cpu'), image)], [stock])
+
+    config, checkpoint = files(FCOS, "postproc=dict(max_per_class={0: 4, 'default': 1})")
+    zoo.Config.fromfile(config).dump(str(tmp_path / 'dumped.py'))
+    model = init_detector(str(tmp_path / 'dumped.py'), checkpoint, device='cpu')
+    for clone in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        counts = np.bincount(detections(clone, image).labels)
+        assert counts[0] == 4
+        assert counts[1:].max() == 1
+
+
+@only_mmdet3
+def test_det_inferencer_keeps_the_extra_fields(files, image, tmp_path):
+    from mmdet.apis import DetInferencer
+
+    inferencer = DetInferencer(*files(FCOS, FIELDS), device='cpu', show_progress=False)
+    (result,) = inferencer(image, out_dir=str(tmp_path), no_save_pred=False)['predictions']
+    assert len(result['scores']) == len(result['prior_inds']) == len(result['class_scores']) > 5
+    (saved,) = (tmp_path / 'preds').iterdir()
+    assert json.loads(saved.read_text()) == result
+    (sample,) = inferencer(image, return_datasamples=True)['predictions']
+    assert sample.pred_instances.levels.tolist() == result['levels']
+
+
+def test_gfl_equals_stock_on_real_outputs(assets):
+    stock, twin, images = real.gfl(assets)
+    assert len(images) == 6
+    for outputs, metas in images:
+        ours, theirs = ([zoo.unpack(zoo.predict(h, outputs, metas)[0])] for h in (twin, stock))
+        assert_same(ours, theirs)

@@ -1,0 +1,198 @@
+"""The ``ensemble`` command."""
+
+import json
+import os
+
+import numpy as np
+import pytest
+from bench.scenes import clustered_boxes
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mmdet_postproc import ops
+from mmdet_postproc.cli import main
+from mmdet_postproc.ensemble import coco_files
+
+
+def detection(image=1, category=90, bbox=(100, 120, 30, 40), score=0.8):
+    return dict(image_id=image, category_id=category, bbox=list(bbox), score=score)
+
+
+FIRST = [detection(), detection(2, 7, score=0.6)]
+SECOND = [detection(bbox=(103, 120, 30, 40), score=0.4)]
+FUSED = [detection(bbox=(101, 120, 30, 40), score=0.6), detection(2, 7, score=0.3)]
+TRUTH = dict(
+    images=[dict(id=1), dict(id=2)],
+    categories=[dict(id=7), dict(id=90)],
+    annotations=[detection(bbox=(101, 120, 30, 40)), detection(2, 7)],
+)
+
+
+@pytest.fixture(autouse=True)
+def in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def write(name, content):
+    with open(name, 'wb') as file:
+        file.write(content if isinstance(content, bytes) else json.dumps(content).encode())
+    return name
+
+
+def ensemble(contents, *args):
+    """The output, or None if the command failed."""
+    names = [write(f'{i}.json', content) for i, content in enumerate(contents)]
+    if main(['ensemble', *names, '--out', 'out/fused.json', *args]):
+        return None
+    with open('out/fused.json') as file:
+        return json.load(file)
+
+
+@pytest.mark.parametrize(
+    'first',
+    [
+        FIRST,
+        json.dumps(FIRST, indent=2).replace('\n', '\r\n').encode('utf-8-sig'),
+        json.dumps(FIRST).encode('utf-16'),
+        [dict(entry, segmentation=[[0, 1]], name='é') for entry in FIRST],
+        [dict(FIRST[0], image_id='000000000001', category_id='90'), FIRST[1]],
+        [dict(entry, image_id=float(entry['image_id'])) for entry in FIRST],
+        [*FIRST, detection(score=float('nan')), detection(bbox=(0, 0, float('inf'), 1))],
+    ],
+)
+def test_files_as_people_have_them(first):
+    assert ensemble([first, SECOND]) == FUSED
+
+
+def test_string_ids_stay_strings_and_empty_files_count():
+    named = [detection('a "b"\\é.jpg')]
+    assert ensemble([named, []]) == [dict(named[0], score=0.4)]
+    assert ensemble([[], []]) == []
+
+
+def test_it_equals_the_function():
+    boxes, scores, labels = clustered_boxes(300, 0, 3)
+    lists = [np.array_split(field, 2) for field in (boxes, scores, labels)]
+    files = [
+        [
+            detection(1, int(c), [*b[:2].tolist(), *(b[2:] - b[:2]).tolist()], float(s))
+            for b, s, c in zip(*model)
+        ]
+        for model in zip(*lists)
+    ]
+    fused = ensemble(files, '--weights', '2', '1', '--conf-type', 'box_and_model_avg')
+    boxes, scores, labels = ops.weighted_boxes_fusion(*lists, [2, 1], conf_type='box_and_model_avg')
+    boxes[:, 2:] -= boxes[:, :2]
+    np.testing.assert_allclose([entry['bbox'] for entry in fused], boxes, atol=1e-3)
+    np.testing.assert_allclose([entry['score'] for entry in fused], scores, atol=1e-6)
+    assert [entry['category_id'] for entry in fused] == labels.tolist()
+
+
+@pytest.mark.parametrize(
+    'args, scores',
+    [
+        ('--method nms', [0.8, 0.6]),
+        ('--method nms --weights 1 4', [0.4, 0.15]),
+        ('--method soft_nms --set method=gaussian sigma=1', [0.8, 0.2048, 0.6]),
+        ('--iou-thr 0.9 --max-per-class 1', [0.4, 0.3]),
+        ('--conf-thr 0.5', [0.6]),
+        ('--skip-box-thr 0.5', [0.4, 0.3]),
+    ],
+)
+def test_options(args, scores):
+    assert [
+        round(entry['score'], 4) for entry in ensemble([FIRST, SECOND], *args.split())
+    ] == scores
+
+
+def test_ann_prints_the_map_of_each_file(capsys):
+    texts = [dict(entry, image_id=str(entry['image_id'])) for entry in FIRST]
+    assert ensemble(
+        [texts, SECOND, []], '--ann', write('gt.json', TRUTH), '--weights', '1', '1', '0'
+    )
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()[1:]]
+    assert [(row[0], float(row[2])) for row in rows] == [
+        ('0.json', 0.95),
+        ('1.json', 0.4),
+        ('2.json', 0),
+        ('out/fused.json', 1),
+    ]
+
+
+@pytest.mark.parametrize(
+    'content, cause',
+    [
+        (b'', 'not valid JSON'),
+        (json.dumps(FIRST).encode()[:-9], 'not valid JSON'),
+        (b'\x80\x04\x95 pickle', 'not valid JSON'),
+        (b'[' * 100_000, 'not valid JSON'),
+        (TRUTH, 'annotation file'),
+        ([FIRST], 'detection 1 is'),
+        ([FIRST[0], dict(image_id=1)], "detection 2 has no 'category_id'"),
+        ([detection(bbox=(1, 2, 3))], 'four numbers'),
+        ([detection(score=80)], 'from 0 to 1'),
+        ([detection(score=None)], 'from 0 to 1'),
+        ([detection(image=[1])], 'image_id'),
+        ([detection('7'), detection('007')], 'same id'),
+        ([detection(3)], 'image 3 is not in gt.json'),
+        ([detection(category=0)], 'none of its category ids'),
+    ],
+    ids=range(14),
+)
+def test_a_wrong_file_gets_one_line(content, cause, capsys):
+    assert ensemble([FIRST, content], '--ann', write('gt.json', TRUTH)) is None
+    (line,) = capsys.readouterr().err.splitlines()
+    assert '1.json' in line
+    assert cause in line
+    assert not os.path.exists('out')
+
+
+def test_wrong_arguments_get_one_line(capsys, monkeypatch):
+    write('0.json', FIRST)
+    os.symlink('0.json', 'link.json')
+    for args, cause in [
+        (['--out', 'link.json'], 'would overwrite'),
+        (['--out', '.'], 'regular file'),
+        (['--weights', '1', '2'], 'one weight for each'),
+        (['--method', 'nms', '--conf-type', 'avg'], 'conf_type'),
+        (['--ann', 'missing.json'], 'missing.json'),
+        (['--ann', '0.json'], '0.json: not a COCO annotation file'),
+    ]:
+        assert ensemble([FIRST], *args) is None
+        (line,) = capsys.readouterr().err.splitlines()
+        assert cause in line
+    monkeypatch.setattr(coco_files, 'MAX_FILE_BYTES', 9)
+    assert ensemble([FIRST]) is None
+    assert 'limit' in capsys.readouterr().err
+
+
+def test_a_failed_write_leaves_the_old_output(monkeypatch, capsys):
+    def full(_):
+        raise OSError(28, 'No space left on device')
+
+    before = ensemble([FIRST])
+    monkeypatch.setattr(os, 'fsync', full)
+    assert ensemble([SECOND]) is None
+    assert 'No space left' in capsys.readouterr().err
+    assert os.listdir('out') == ['fused.json']
+    with open('out/fused.json') as file:
+        assert json.load(file) == before
+
+
+values = st.recursive(
+    st.one_of(st.none(), st.booleans(), st.integers(), st.just(10**400), st.floats(), st.text()),
+    lambda inner: st.lists(inner, max_size=4),
+    max_leaves=5,
+)
+changes = st.dictionaries(st.sampled_from(list(FIRST[0])), values, max_size=1)
+odd_boxes = st.lists(st.floats(), min_size=4, max_size=4).map(lambda box: dict(bbox=box))
+
+
+@settings(max_examples=300)
+@given(st.lists(changes | odd_boxes, max_size=3))
+def test_any_file_gives_an_error_or_sound_output(changes):
+    fused = ensemble([[{**detection(), **change} for change in changes], [detection('other')]])
+    assert fused is None or detection('other', score=0.4) in fused
+    for entry in fused or ():
+        assert np.isfinite(entry['bbox']).all()
+        assert 0 <= entry['score'] <= 1
