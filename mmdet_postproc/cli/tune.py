@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add('--work-dir', type=Path, required=True, help='for the stored candidates and the results')
     add('--objective', choices=OBJECTIVES, default=Plan.objective, help='default: %(default)s')
     add('--split', choices=('val', 'test'), default='val', help='default: %(default)s')
-    for option, what in (('--conf-thr', ''), ('--nms-iou', '; for map, 0.3 0.8 0.1')):
+    for option, what in (('--conf-thr', ''), ('--nms-iou', '; for map, 0.3 0.7 0.1')):
         add(
             option,
             nargs=3,

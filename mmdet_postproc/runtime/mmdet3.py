@@ -50,7 +50,7 @@ def enter_scope(config: Config) -> None:
 
 
 def build_model(config: Config) -> nn.Module:
-    return revert_sync_batchnorm(MODELS.build(config.model))
+    return revert_sync_batchnorm(MODELS.build(copy.deepcopy(config.model)))
 
 
 def split_settings(config: Config, name: str) -> dict[str, Any] | None:

@@ -11,6 +11,7 @@ from tqdm import tqdm
 from .. import runtime
 from ..coco_map import import_extra
 from ..core.options import values
+from ..errors import InputError
 from ..runtime.common import OBJECT
 from . import outputs
 from .folds import require_enough
@@ -46,6 +47,9 @@ def tune(
             detector = runtime.build_detector(plugin, checkpoint)
             data = runtime.Split(plugin, split)
         settings = runtime.plain(plugin)
+        start = settings['model'].get('test_cfg')
+        if not start or getattr(getattr(detector, 'bbox_head', None), 'test_cfg', None) != start:
+            raise InputError('tune needs a model.test_cfg that the detector hands to its bbox_head')
         outputs.config_text(settings)
         # A config's text names each file that it was merged from, on a line of its own.
         inputs = [config, checkpoint, *plugin.text.splitlines(), *data.annotation_files]
@@ -55,7 +59,6 @@ def tune(
     if ranks.rank > 0:
         return None
 
-    start = values.section('test_cfg', settings['model'].get('test_cfg'))
     trials = Trials(store, detector.bbox_head.postproc_traits(), start)
     with tqdm(desc='Searching', unit=' settings', disable=not progress) as counter:
         trials.after_pass = counter.update

@@ -91,6 +91,8 @@ def match(
                     ignored[row] |= bit
                 if level == 0 and (hits[row] or ignored[row]):
                     ious[row] = best_iou if best >= 0 else IGNORED
+            if (boxes[row, 2] - boxes[row, 0]) * (boxes[row, 3] - boxes[row, 1]) < 0:
+                ignored[row] = 0xFFFF  # COCO's AP skips a negative area, which no size range holds
         for row in range(starts[image], starts[image + 1]):
             seen[labels[row]] = 0
     return hits, ignored, ious, ranks, taken

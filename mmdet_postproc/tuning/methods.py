@@ -1,7 +1,7 @@
 """The search for mAP: fusion exponents, the suppression method, and voting.
 
-A grid of methods by exponents comes first. From its best cell, one axis at a time moves to its best
-value until none gains, which is how voting and the exponents' sum are searched.
+A grid of methods by exponents comes first. From its best cell the search climbs: it takes the best
+change of the voting, of the exponents' sum, or to a neighbouring cell, until none gains.
 """
 
 from __future__ import annotations
@@ -20,12 +20,14 @@ from .thresholds import other_method
 from .trials import Setting, Trials, changed, selects_by_fusion
 
 #: b / (a + b) of cls^a * factor^b.
-_FACTOR_SHARES = (0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7)
+_FACTOR_SHARES = (0.0, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7)
 #: a + b, as a multiple of the usual. It changes no ranking, but how much a decay or a vote weighs.
 _SCALES = (1.0, 0.5, 1.5, 2.0)
-_SIGMAS = (0.1, 0.2, 0.3, 0.5, 0.7, 1.0)
-_MATRIX_SIGMAS = (1.0, 2.0, 4.0)
-_VOTING = (('none', None), ('paa', 0.01), *(('score', iou) for iou in (0.5, 0.6, 0.7, 0.8, 0.9)))
+_SIGMAS = (0.1, 0.2, 0.3, 0.5, 0.8)
+_MATRIX_SIGMAS = (2.0, 4.0, 8.0)
+#: The grid uses the first, which gained the most on validation splits. Which method is best depends
+#: on the voting, so a grid without any starts the climb on the wrong hill.
+_VOTING = (('paa', 0.01), ('none', None), *(('score', iou) for iou in (0.6, 0.7, 0.8, 0.9)))
 # Higher exponents shrink the scores, and mmcv's floor of 0.001 would cut recall that mAP rewards.
 _MIN_SCORE = 1e-6
 
@@ -86,10 +88,13 @@ class _Space:
 
     def climb(self, point: Point, fit: int) -> Point:
         while True:
-            before = point
-            for axis in (2, 3, 0, 1):
-                line = [(*point[:axis], i, *point[axis + 1 :]) for i in range(self.shape[axis])]
-                point = self.best([point, *line], fit)
+            moves = [
+                (*point[:axis], index, *point[axis + 1 :])
+                for axis, size in enumerate(self.shape)
+                for index in range(size)
+                if axis > 1 or abs(index - point[axis]) == 1
+            ]
+            before, point = point, self.best([point, *moves], fit)
             if point == before:
                 return point
 
@@ -115,14 +120,19 @@ def search_methods(
     methods, shares, votings, _ = map(range, space.shape)
     if len(shares) > 1:
         labels = ['{:g}, {:g}'.format(*space.exponents(share, 0)) for share in shares]
-        columns, votings = Axis('exponents of class score and factor', labels), range(1)
+        columns, votings = (
+            Axis('exponents of class score and factor, with PAA voting', labels),
+            range(1),
+        )
     else:
         columns = Axis('voting', [f'{name} {iou or ""}'.strip() for name, iou in _VOTING])
     points: list[Point] = list(itertools.product(methods, shares, votings, [0]))
 
     fits = range(len(folds.training))
     on_grid = [space.best(points, fit) for fit in fits]
-    climbed = [space.climb(point, fit) for fit, point in zip(fits, on_grid)]
+    climbed = [space.climb(on_grid[fit], fit) for fit in fits[:-1]]
+    # The fit on all images holds none out, so it may also use what the others have tried.
+    climbed.append(space.climb(space.best(list(space.cells), fits[-1]), fits[-1]))
 
     method, share = space.methods[on_grid[-1][0]], on_grid[-1][1]
     edges = []

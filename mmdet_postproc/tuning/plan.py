@@ -55,7 +55,7 @@ class Plan:
         grid = steps(0.25, 0.95, 0.05)
         defaults: dict[str, Any] = dict(conf_thr=grid, nms_iou=grid, refine='caps', min_objects=20)
         if self.objective == 'map':
-            defaults = dict(nms_iou=steps(0.3, 0.8, 0.1))
+            defaults = dict(nms_iou=steps(0.3, 0.7, 0.1))
         elif self.objective == 'recall-at-precision':
             defaults['precision'] = 0.9
         checks = dict(

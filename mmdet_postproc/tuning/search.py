@@ -21,7 +21,7 @@ _TITLES = {
     'single': 'best single threshold',
     'per-class': 'a threshold for each class',
     'caps': 'with max_per_class',
-    'refined': 'refined, with voting',
+    'refined': 'after climbing from it',
 }
 #: Less than this is rounding, not a gain.
 _NOISE = 1e-9
