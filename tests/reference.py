@@ -119,14 +119,11 @@ def select(cls_maps, factor_maps, classes, selection, fuse, activated=False):
         factors = factor_map.float().permute(1, 2, 0).reshape(-1, 1).expand_as(raw)
         scores, factors = (t.numpy() if activated else sigmoid(t).numpy() for t in (raw, factors))
         kinds = {'cls': scores, 'fused': fuse(scores, np.ascontiguousarray(factors))}
-        whole_priors = not selection.multi_label or (
-            selection.topk_scope == 'priors' and selection.nms_pre < 2**62
-        )
+        best = torch.nan_to_num(raw, nan=-math.inf).argmax(1)
         for prior, label in np.ndindex(*raw.shape):
-            broken = raw[prior] if whole_priors else raw[prior, label]
-            if torch.isnan(broken).any() or np.isnan(factors[prior, 0]):
+            if np.isnan(scores[prior, label]) or np.isnan(factors[prior, 0]):
                 continue
-            if not selection.multi_label and label != raw[prior].argmax():
+            if not selection.multi_label and label != best[prior]:
                 continue
             tested, floor = kinds[selection.threshold_on][prior, label], F(selection.score_thr)
             if not (tested >= floor if selection.inclusive else tested > floor):
@@ -142,3 +139,30 @@ def select(cls_maps, factor_maps, classes, selection, fuse, activated=False):
         else:
             chosen += places[: selection.nms_pre]
     return chosen
+
+
+def finish(boxes, scores, labels, stages):
+    """Boxes, scores and labels after every stage that follows fusion and ``min_bbox_size``."""
+    nms, count = stages.suppression, labels.max() + 1
+    params = nms.params
+    groups = labels if stages.class_groups is None else stages.class_groups[labels]
+    groups = groups * (not nms.class_agnostic)
+    thresholds = np.resize(params.get('iou_threshold', 0), count)[labels]
+    moved = dict(enumerate(boxes))
+    if nms.type == 'wbf':
+        moved = wbf(boxes, scores, groups, thresholds)
+        kept = [(index, scores[index]) for index in moved]
+    elif nms.type == 'matrix_nms':
+        decayed = matrix(boxes, scores, groups, params['kernel'], params['sigma'])
+        kept = by_score(pair for pair in enumerate(decayed) if pair[1] >= params['min_score'])
+    else:
+        keys = [params.get(key) for key in ('metric', 'offset', 'sigma', 'min_score')]
+        kept = greedy(boxes, scores, groups, thresholds, params.get('method', 'hard'), *keys)
+    conf_thr, caps, max_per_img = stages.limits
+    caps = np.resize(caps if len(caps) else np.inf, count)
+    rows, kept_scores = zip(*limit(kept, labels, np.resize(conf_thr, count), caps, max_per_img))
+    kept_boxes = [moved[row] for row in rows]
+    if stages.voting:
+        found = (boxes, scores, labels, *stages.voting)
+        kept_boxes = [vote(box, labels[row], *found) for row, box in zip(rows, kept_boxes)]
+    return np.array(kept_boxes), np.array(kept_scores), labels[list(rows)]

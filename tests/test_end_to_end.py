@@ -131,5 +131,7 @@ def test_gfl_equals_stock_on_real_outputs(assets):
     stock, twin, images = real.gfl(assets)
     assert len(images) == 6
     for outputs, metas in images:
-        ours, theirs = ([zoo.unpack(zoo.predict(h, outputs, metas)[0])] for h in (twin, stock))
-        assert_same(ours, theirs)
+        for cap in (100, 10_000):
+            cfg = zoo.ConfigDict(stock.test_cfg, max_per_img=cap)
+            ours, theirs = (zoo.predict(head, outputs, metas, cfg=cfg)[0] for head in (twin, stock))
+            assert_same([zoo.unpack(ours)], [zoo.unpack(theirs)], cap)

@@ -50,8 +50,8 @@ def results(head, outputs, **kwargs):
     return [zoo.unpack(result) for result in zoo.predict(head, outputs, METAS, **kwargs)]
 
 
-def assert_same(ours, theirs, rtol=1e-5):
-    assert [zoo.mismatch(a, b, rtol) for a, b in zip(ours, theirs)] == [None] * len(theirs)
+def assert_same(ours, theirs, cap=None):
+    assert [zoo.mismatch(a, b, cap) for a, b in zip(ours, theirs)] == [None] * len(theirs)
     assert sum(len(result.scores) for result in theirs) > 0
 
 

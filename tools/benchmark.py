@@ -16,14 +16,28 @@ import warnings
 import mmdet
 import numba
 import torch
-from bench import functions, heads
+from bench import functions, heads, options, real, scale, tune
 from bench.timing import Setup
+
+
+def tuner(setup: Setup) -> None:
+    """The tuner's grid against pycocotools."""
+    tune.run(setup.quick, (40,) if setup.quick else (5_000, 50_000), setup.seed)
+
 
 SUITES = {
     'headline': heads.headline,
     'heads': heads.every_head,
     'shapes': heads.shapes,
+    'options': options.options,
+    'real': real.real_outputs,
     'functions': functions.functions,
+    'tta': options.tta,
+    'ensemble': scale.ensemble,
+    'tune': tuner,
+    'stress': scale.stress,
+    'startup': scale.startup,
+    'end-to-end': real.end_to_end,
 }
 
 

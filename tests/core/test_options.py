@@ -98,7 +98,7 @@ def test_no_built_in_method_can_be_registered_over():
 
 
 words = st.sampled_from(
-    [*METHODS, *NAMES, *'default 0 sqrt power fused paa score gaussian ios avg levels'.split()]
+    [*METHODS, *NAMES, 'default', '0', 'sqrt', 'power', 'fused', 'paa', 'gaussian', 'ios', 'levels']
 )
 junk = st.recursive(
     st.one_of(

@@ -1,4 +1,4 @@
-"""The path for devices other than the CPU: on a stand-in that counts, and on CUDA if there is one."""
+"""The path for devices other than the CPU: on a stand-in that counts, and on CUDA."""
 
 import pytest
 import torch
@@ -17,12 +17,12 @@ OPTIONS = [
 # Each of these makes the host wait for a real device.
 WAITS = {'cpu', 'item', 'nonzero', 'masked_select', 'unique', '__bool__', '__int__', '__float__'}
 WAITS |= {'tolist', '__index__', 'new_tensor'}
+waits = []
 
 
 class Remote(torch.Tensor):
     """A CPU tensor that claims another device, and notes each wait with the bytes that it moves."""
 
-    waits = []
     device = torch.device('cpu', 1)
 
     @classmethod
@@ -35,12 +35,12 @@ class Remote(torch.Tensor):
         by_mask = any(isinstance(i, torch.Tensor) and i.dtype == torch.bool for i in indices)
         to_host = name == 'cpu' or (name == 'to' and 'cpu' in map(str, args[1:]))
         if name in WAITS or by_mask or to_host:
-            cls.waits.append(result.numel() * result.element_size() if to_host else 0)
+            waits.append(result.numel() * result.element_size() if to_host else 0)
         return result.as_subclass(torch.Tensor) if to_host else result
 
 
 def remote(outputs):
-    Remote.waits.clear()
+    waits.clear()
     return mapped(lambda tensor: tensor.as_subclass(Remote), outputs)
 
 
@@ -59,7 +59,7 @@ def test_a_batch_waits_twice(name, batch):
     head = zoo.build_twin(name, dict(postproc=postproc))
     outputs = remote(scenes.head_outputs(head, (64, 64), 5, 0, batch))
     zoo.predict(head, outputs, METAS[:1] * batch, rescale=True)
-    assert len(Remote.waits) == 2
+    assert len(waits) == 2
 
 
 @pytest.mark.parametrize('name', ['FCOSHead', 'RetinaHead', 'YOLOXHead'])
@@ -67,7 +67,7 @@ def test_only_survivors_are_copied_when_everything_passes(name):
     head = zoo.build_twin(name, dict(score_thr=0))
     outputs = scenes.head_outputs(head, (640, 640), 5, 0)
     zoo.predict(head, remote(outputs), METAS[:1])
-    assert 0 < sum(Remote.waits) < sum(4 * level.numel() for level in outputs[0]) / 7
+    assert 0 < sum(waits) < sum(4 * level.numel() for level in outputs[0]) / 7
 
 
 @needs_cuda

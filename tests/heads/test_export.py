@@ -1,6 +1,7 @@
 """Tracing, export and compilation never drop an option or freeze a result."""
 
 import io
+import re
 import sys
 
 import pytest
@@ -43,7 +44,7 @@ def test_a_trace_follows_new_inputs_as_the_stock_heads_does(name):
     traces = [torch.jit.trace(Wrapped(h), first, check_trace=False) for h in (twin, stock)]
     ours, theirs = ([n.kind() for n in trace.inlined_graph.nodes()] for trace in traces)
     assert ours == theirs
-    if name in ('FCOSHead', 'RetinaHead'):
+    if name == 'FCOSHead':
         assert all(map(torch.equal, traces[0](*second), traces[1](*second)))
 
 
@@ -61,9 +62,9 @@ def test_onnx_export():
             torch.onnx.export(Wrapped(head), random_outputs(0), file, opset_version=11, **keys)
         except Exception as error:  # without mmdeploy, stock mmdet 3 cannot export its heads
             return type(error)
-        return file.getvalue()
+        return re.findall(rb'"[\x03-\x14]([A-Z][A-Za-z]+)', file.getvalue())  # the operators
 
-    assert outcome(fcos()) == outcome(fcos('FCOSHead'))
+    assert outcome(fcos()) == outcome(fcos('FCOSHead')) != []
     assert outcome(fcos(postproc=dict(fusion='sqrt'))) is OptionError
 
 

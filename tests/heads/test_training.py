@@ -1,8 +1,9 @@
-"""Training is unchanged, also where FCOS proposes for Faster R-CNN."""
+"""Training is unchanged, also where FCOS proposes for Faster R-CNN (which stock mmdet 2 cannot)."""
 
 import pytest
 import torch
 from bench import zoo
+from toy import only_mmdet3
 
 BOXES, LABELS = torch.tensor([[8.0, 8, 60, 70], [50, 40, 120, 110]]), torch.tensor([0, 0])
 
@@ -41,7 +42,7 @@ def detector(as_rpn, kind):
     return zoo.REGISTRY.build(config)
 
 
-@pytest.mark.parametrize('as_rpn', [False, True])
+@pytest.mark.parametrize('as_rpn', [False, pytest.param(True, marks=only_mmdet3)])
 def test_losses_and_detections_equal_stock(as_rpn):
     models = [detector(as_rpn, kind) for kind in ('PostProcFCOSHead', 'FCOSHead')]
     for model in models:

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-import torch
 from bench import zoo
+from bench.options import view_merger
 from toy import A, B, C, fcos, maps, only_mmdet3
 
 from mmdet_postproc import OptionError
@@ -12,36 +12,16 @@ NMS, SOFT, WBF = dict(type='nms', iou_threshold=0.5), dict(type='soft_nms'), dic
 NEAR = [(A, 0, 0.9, 1), ((0, 0, 10, 9), 0, 0.8, 1)]
 
 
-class Detector(torch.nn.Module):
-    """Its images are the head's outputs."""
-
-    def __init__(self, head):
-        super().__init__()
-        self.bbox_head, self.test_cfg = head, head.test_cfg
-
-    def test_step(self, data):
-        from mmdet.structures import DetDataSample
-
-        (found,) = zoo.predict(self.bbox_head, data['outputs'], [data['meta']], rescale=True)
-        return [DetDataSample(metainfo=data['meta'], pred_instances=found)]
-
-
 def merged(views, tta_cfg=None, kind='PostProcFCOSHead', wrapper='PostProcTTAModel', **test_cfg):
     """The second view is mirrored, in an image 100 wide."""
-    head = fcos(kind, **test_cfg, **(dict(tta_cfg=tta_cfg) if zoo.MMDET2 and tta_cfg else {}))
+    head = fcos(kind, **test_cfg)
     outputs, metas = [], []
     for view, rows in enumerate(views):
         if view == 1:
             rows = [((100 - box[2], box[1], 100 - box[0], box[3]), *rest) for box, *rest in rows]
         outputs.append(maps(head, rows))
         metas.append(dict(zoo.meta(100, 100, (1, 1)), flip=view == 1, flip_direction='horizontal'))
-    if zoo.MMDET2:
-        head.forward = lambda features: features
-        return head.aug_test(outputs, [[meta] for meta in metas], rescale=True)[0]
-    model = zoo.REGISTRY.build(
-        zoo.ConfigDict(type=wrapper, tta_cfg=tta_cfg), default_args=dict(module=Detector(head))
-    )
-    return model.test_step(dict(outputs=outputs, meta=metas))[0].pred_instances
+    return view_merger(head, wrapper, tta_cfg)(outputs, metas)
 
 
 def scores(*args, **kwargs):

@@ -216,7 +216,7 @@ def test_extra_fields_point_at_the_prior(name):
             rows = [
                 m[image].permute(1, 2, 0).reshape(-1, twin.cls_out_channels) for m in outputs[0]
             ]
-            best = [rows[l][p, :80].argmax() for l, p in zip(result.levels, result.prior_inds)]
+            best = [rows[k][p, :80].argmax() for k, p in zip(result.levels, result.prior_inds)]
             assert torch.equal(torch.stack(best), result.class_scores.argmax(1))
 
 

@@ -58,7 +58,9 @@ def compare(
     for image, (ours, theirs) in enumerate(zip(run_twin(), run_stock())):
         if zoo.mismatch(zoo.unpack(ours), zoo.unpack(theirs)) is not None:
             exact = _class_by_class(zoo.unpack(run_stock(with_nms=False)[image]), stock.test_cfg)
-            require_equal(case, zoo.mismatch(zoo.unpack(ours), exact))
+            require_equal(
+                case, zoo.mismatch(zoo.unpack(ours), exact, stock.test_cfg.get('max_per_img'))
+            )
     contenders = {'stock': run_stock, 'twin': run_twin, 'read': lambda: read_once(outputs[0])}
     return Timing(**laps(contenders, setup))
 

@@ -62,12 +62,14 @@ def _captured(name: str) -> tuple[Any, Any, list[tuple[Any, Any]]]:
     """Like ``gfl``, with the outputs that a detector gives on its first test images."""
     config, checkpoint = load(name)
     detector, images = runtime.build_detector(config, checkpoint), []
-    hook = detector.bbox_head.register_forward_hook(lambda _, __, outputs: images.append(outputs))
-    if zoo.MMDET2:  # which calls `forward` by name, and so skips the hook
-        forward = detector.bbox_head.forward
-        detector.bbox_head.forward = lambda x: images.append(forward(x)) or images[-1]  # type: ignore[func-returns-value]
+    forward = detector.bbox_head.forward
+
+    def noting(features: Any) -> Any:
+        images.append(forward(features))
+        return images[-1]
+
+    detector.bbox_head.forward = noting
     list(runtime.Split(config, 'test').predict(detector, range(6), torch.device('cpu')))
-    hook.remove()
     twin = runtime.build_detector(runtime.to_plugin(config)).bbox_head
     size = [8 * side for side in images[0][0][0].shape[2:]]
     return detector.bbox_head, twin, [(outputs, [zoo.meta(*size)]) for outputs in images]
@@ -94,19 +96,17 @@ def end_to_end(setup: Setup) -> None:
             config.dump(paths[0])
             runtime.to_plugin(config).dump(paths[1])
             rounds = range(1 if setup.quick else 3)
-            runs = [[_test_py(path, checkpoint, folder) for path in paths] for _ in rounds]
+            runs = [[run_test_py(path, checkpoint, folder) for path in paths] for _ in rounds]
             (stock_map, _), (twin_map, _) = runs[0]
             require_equal(name, None if stock_map == twin_map else f'mAP {stock_map}, {twin_map}')
             stock, twin = (median(rate for _, rate in own) for own in zip(*runs))
             row(name, twin_map, stock, twin, f'{twin / stock:.2f}x')
 
 
-def _test_py(config: str, checkpoint: str, folder: str) -> tuple[float, float]:
+def run_test_py(config: str, checkpoint: str, folder: str, *arguments: str) -> tuple[float, float]:
     """The mAP, and the rate by mmdet's own clock."""
     command = [sys.executable, str(TEST_PY), config, checkpoint, '--work-dir', folder]
-    command += (
-        ['--eval', 'bbox'] if zoo.MMDET2 else ['--cfg-options', 'log_processor.window_size=40']
-    )
+    command += ['--eval', 'bbox'] * zoo.MMDET2 + list(arguments)
     env = dict(os.environ, OMP_NUM_THREADS=str(torch.get_num_threads()))
     log = subprocess.run(command, env=env, check=True, capture_output=True, text=True).stdout
     mean_ap = float(re.findall(r"bbox_mAP(?::|',) ([\d.]+)", log)[-1])

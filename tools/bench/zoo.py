@@ -134,19 +134,23 @@ def unpack(result: Any) -> Result:
     return Result(*(part.cpu().numpy() for part in parts))
 
 
-def mismatch(ours: Result, theirs: Result, rtol: float = 1e-5) -> str | None:
-    """How two results differ beyond rounding and the order of equal scores, if they do."""
+def mismatch(ours: Result, theirs: Result, cap: int | None = None) -> str | None:
+    """How two results differ beyond rounding and the order of equal scores, if they do.
+
+    Stock mmdet's sort is not stable, so where ``cap`` cuts through equal scores any may stay.
+    """
     if len(ours.scores) != len(theirs.scores):
         return f'{len(ours.scores)} detections against {len(theirs.scores)}'
     order = np.argsort(theirs.scores, kind='stable')
     boxes, scores, labels = (field[order] for field in theirs)
     free = np.ones(len(order), bool)
     for box, score, label in zip(*ours):
-        slack = 1e-7 + rtol * abs(score)
+        slack = 1e-7 + 1e-5 * abs(score)
         near = slice(*np.searchsorted(scores, (score - slack, score + slack)))
         # Stock PAA votes a box without area into NaNs, which count as equal to anything.
         same = free[near] & (labels[near] == label) & ~(np.abs(boxes[near] - box) > 0.02).any(1)
-        if not same.any():
+        if same.any():
+            free[near.start + same.argmax()] = False
+        elif not (len(scores) == cap and near.start == 0 < near.stop):
             return f'class {label}, score {score}, box {box.tolist()} has no match'
-        free[near.start + same.argmax()] = False
     return None

@@ -45,11 +45,11 @@ def fused_score(value: float, factor: float, rule: Rule) -> float:
 @leaf
 def bar_for(score: float, exponent: float, rule: Rule, margin: float) -> float:
     """The raw value whose score, raised to ``exponent``, is ``score * margin``."""
-    if score < 0 or exponent == 0 or (score == 0 and rule.activated):
+    if score < 0 or exponent == 0:
         return -np.inf
     root = (score * margin) ** (1.0 / exponent)
     if rule.activated:
-        return root
+        return root if root >= TINY else -np.inf if margin < 1 else TINY
     if root < TINY:
         return _VANISHED if margin < 1 else np.log(TINY)
     return np.log(root / (1 - root)) if root < 1 else np.inf

@@ -65,11 +65,12 @@ def factor_at(factors: Map, cell: int, anchor: int) -> float:
 
 @leaf
 def best_class(cls: Map, cell: int, anchor: int) -> int:
-    """The first class with the largest value."""
+    """The first class with the largest value that is not NaN."""
     label, best = 0, read(cls, cell, anchor, 0)
     for channel in range(1, cls.size):
         value = read(cls, cell, anchor, channel)
-        label, best = channel if value > best else label, max(value, best)
+        if value > best or best != best:
+            label, best = channel, value
     return label
 
 

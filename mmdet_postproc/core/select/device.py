@@ -14,7 +14,7 @@ from torch import Tensor
 from ..candidates import MAX_CANDIDATES, log_non_finite_once
 from ..fuse import power_product
 from ..kernels.bars import Rule
-from .activation import sigmoid
+from .activation import best_values, sigmoid
 from .outputs import BLOCK, Outputs, Survivors, refuse_survivors
 from .settle import passes
 
@@ -59,19 +59,13 @@ def _shortlist(
     cls = outputs.cls.grid(level, anchors)[:images]
     _, cells, _, classes = cls.shape
     device, count = cls.device, cells * anchors
-    if rule.rank_priors and not rule.all_classes:
-        best, label = cls.max(3)
-    else:
-        best, label = cls.amax(3), None
+    best, label = best_values(cls, 3)
     best = best.reshape(images, count).float()
     if outputs.factor is None:
         factor = torch.full_like(best, np.inf)
     else:
         factor = outputs.factor.grid(level, anchors)[:images].reshape(images, count).float()
-    has_nan = (best.isnan() | factor.isnan()).any(1, keepdim=True)
-    if not rule.rank_priors:
-        # amax lets one NaN hide a prior's other classes, and here they must still compete.
-        best = cls.nan_to_num(-np.inf, np.inf, -np.inf).amax(3).reshape(images, count).float()
+    has_nan = cls.amax((1, 2, 3)).isnan()[:, None] | factor.isnan().any(1, keepdim=True)
 
     prior = torch.arange(count, device=device).expand(images, count)
     alive, ranked = _judge(best, factor, rule, inclusive)
@@ -80,7 +74,7 @@ def _shortlist(
         best, factor, alive = (values.gather(1, prior) for values in (best, factor, alive))
     image = torch.arange(images, device=device)[:, None]
     cell, anchor = torch.div(prior, anchors, rounding_mode='floor'), prior % anchors
-    if label is None:
+    if rule.all_classes or not rule.rank_priors:
         values, label = cls[image, cell, anchor].float(), torch.zeros_like(prior)
         keep, ranked = _judge(values, factor[..., None], rule, inclusive)
         keep = keep & alive[..., None]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, Iterator
 
 import numpy as np
@@ -13,6 +14,7 @@ from ..candidates import MAX_CANDIDATES, log_non_finite_once
 from ..kernels.bars import Rule
 from ..kernels.scan import scan_image
 from ..kernels.simd import BFLOAT16, FLOAT16, FLOAT32
+from .activation import best_values
 from .outputs import BLOCK, Field, Outputs, Survivors, refuse_survivors
 
 _KINDS = {torch.float32: FLOAT32, torch.float16: FLOAT16, torch.bfloat16: BFLOAT16}
@@ -56,12 +58,17 @@ def scan_on_host(outputs: Outputs, rule: Rule, images: int) -> Iterator[Survivor
 
 
 def _best_values(outputs: Outputs) -> Field:
-    """Maps of each prior's largest class value, which is NaN if any is."""
+    """Maps of each prior's largest class value."""
     maps = []
     for logits in outputs.cls.levels:
         batch, _, height, width = logits.shape
         by_prior = logits.detach().reshape(batch, -1, outputs.cls_channels, height, width)
-        maps.append(by_prior[:, :, outputs.cls.window].amax(2))
+        by_prior = by_prior[:, :, outputs.cls.window]
+        best = by_prior.amax(2)
+        if best.numel() and math.isnan(best.max()):  # rare, and much slower to handle
+            log_non_finite_once()
+            best, _ = best_values(by_prior.float(), 2)
+        maps.append(best)
     return Field(maps)
 
 
