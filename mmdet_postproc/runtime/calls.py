@@ -127,7 +127,8 @@ class Split:
         self, detector: nn.Module, indices: Sequence[int], device: torch.device
     ) -> Iterator[list[Detections]]:
         """Predict these images in batches, as mmdet's test loop would."""
-        return backend.predict(detector, self._dataset, self._settings, indices, device)
+        with explained('cannot predict'):
+            yield from backend.predict(detector, self._dataset, self._settings, indices, device)
 
 
 def _parts(dataset: Any) -> list[Any]:

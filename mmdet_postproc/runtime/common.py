@@ -82,7 +82,9 @@ def explained(what: str) -> Iterator[None]:
         raise
     except Exception as error:
         reason = ' '.join(str(error).split())
-        raise InputError(f'{what}: {type(error).__name__}: {reason[:400]}') from error
+        if len(reason) > 500:  # a data loader's worker gives its cause last, after a traceback
+            reason = f'{reason[:250]} ... {reason[-250:]}'
+        raise InputError(f'{what}: {type(error).__name__}: {reason}') from error
 
 
 @contextlib.contextmanager

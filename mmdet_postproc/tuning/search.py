@@ -62,6 +62,8 @@ def search(trials: Trials, plan: Plan | None = None) -> Result:
             f'On held-out images the precision is {steps[best].held_out_pooled["precision"]:.3f}, '
             'short of the target, and the score is that shortfall. Ask for more to have a margin.'
         )
+    if not kept_start and objective.coco:
+        notes.append('Scores may be on another scale now: choose anew any threshold set on them.')
     if not kept_start and interval[0] <= 0:
         notes.append('The interval of the gain includes 0: more images would make it surer.')
     return Result(

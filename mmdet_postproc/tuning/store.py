@@ -23,8 +23,9 @@ VERSION = 1
 UNSEEN, BELOW_THRESHOLD, BEYOND_TOP_K, SELECTED = range(4)
 
 _MANIFEST = 'manifest.json'
-#: Shards past this many bytes are read again for each setting, so memory does not grow with them.
-_CACHE_BYTES = 512 << 20
+#: How much of a store stays in memory. Shards past either bound are read again for each setting.
+_CACHE_BYTES = 4_000_000_000
+_CACHE_BYTES_AN_IMAGE = 200_000
 
 
 class Manifest(NamedTuple):
@@ -62,13 +63,15 @@ class Store:
         self.shard_count = -(-self.manifest.images // self.manifest.shard_size)
         self._digest = hashlib.sha256(_manifest_bytes(self.manifest)).digest()
         self._cache: dict[int, Shard] = {}
-        self._room = _CACHE_BYTES
+        self._room = min(_CACHE_BYTES, _CACHE_BYTES_AN_IMAGE * self.manifest.images)
 
     @classmethod
     def prepare(cls, folder: Path, manifest: Manifest) -> Store:
         """Start a store, or take up the one that was started from the same source."""
         folder.mkdir(parents=True, exist_ok=True)
-        if not (folder / _MANIFEST).exists():
+        # A run that failed before its first shard has left nothing to protect.
+        is_new = not (folder / _MANIFEST).exists()
+        if is_new or (cls(folder).manifest != manifest and not any(folder.glob('*.npz'))):
             with atomic_write(folder / _MANIFEST) as file:
                 file.write(_manifest_bytes(manifest))
         store = cls(folder)
