@@ -6,6 +6,8 @@ Without mmdet, ``ops`` and the ``ensemble`` command still work.
 
 from __future__ import annotations
 
+import sys
+from pathlib import Path
 from typing import Any
 
 from . import mmcv_methods, ops
@@ -17,19 +19,24 @@ __all__ = ['InputError', 'OptionError', 'ops', 'register_fusion', 'register_supp
 
 mmcv_methods.register()
 
-try:
-    import mmdet.models  # noqa: F401
-except ImportError as error:
-    _why_no_heads = str(error)
 
-    def __getattr__(name: str) -> Any:
-        if name.startswith('PostProc'):
-            raise ImportError(f'{name} needs mmdet, which cannot be imported: {_why_no_heads}')
-        raise AttributeError(f'module {__name__!r} has no attribute {name!r}')
+def __getattr__(name: str) -> Any:
+    """The mixin and the twins, also for ``type='mmdet_postproc.PostProcFCOSHead'`` in a config."""
+    if name.startswith('PostProc') or name == 'Picks':
+        try:
+            from .heads import EXPORTS
+        except ImportError as error:
+            raise ImportError(f'{name} needs mmdet, which cannot be imported: {error}') from error
+        if name in EXPORTS:
+            return EXPORTS[name]
+    raise AttributeError(f'module {__name__!r} has no attribute {name!r}')
 
-else:
-    from .heads import EXPORTS
 
-    # Here, so that `type='mmdet_postproc.PostProcFCOSHead'` works without custom_imports.
-    globals().update(EXPORTS)
-    __all__ += list(EXPORTS)
+# mmdet takes seconds to import, so the command line leaves that to the commands that need it.
+if Path(sys.argv[0] if sys.argv else '').stem != 'mmdet-postproc':
+    try:
+        import mmdet.models  # noqa: F401
+    except ImportError:
+        pass
+    else:
+        from . import heads  # noqa: F401

@@ -2,6 +2,9 @@
 
 import json
 import os
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -164,6 +167,15 @@ def test_wrong_arguments_get_one_line(capsys, monkeypatch):
     monkeypatch.setattr(coco_files, 'MAX_FILE_BYTES', 9)
     assert ensemble([FIRST]) is None
     assert 'limit' in capsys.readouterr().err
+
+
+def test_the_installed_command_starts_without_importing_mmdet():
+    command = [Path(sys.executable).with_name('mmdet-postproc'), 'ensemble', write('a.json', FIRST)]
+    env = dict(os.environ, PYTHONPROFILEIMPORTTIME='1')
+    done = subprocess.run([*command, '--out', 'b.json'], env=env, capture_output=True, text=True)
+    assert done.returncode == 0
+    assert 'numba' in done.stderr
+    assert 'torch' not in done.stderr
 
 
 def test_a_failed_write_leaves_the_old_output(monkeypatch, capsys):

@@ -1,7 +1,8 @@
-"""Draw one scene under two ways of post-processing, with the hits and misses of each."""
+"""Draw one scene under several ways of post-processing, with the hits and misses of each."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -24,14 +25,15 @@ _STYLES = {
 
 def save_picture(path: Path, scene: Scene, panels: Mapping[str, Detections]) -> None:
     """Save ``scene`` once for each of ``panels``, which maps a title to its detections."""
-    figure = Figure(figsize=(7 * len(panels), 6.3), constrained_layout=True)
+    rows = math.ceil(len(panels) / 2)
+    figure = Figure(figsize=(14, 6 * rows + 0.3), constrained_layout=True)
     figure.suptitle(
         f'A toy detector on a generated scene: its {len(scene.boxes)} best-scored boxes, '
         'as many as there are objects'
     )
-    for axes, (title, detections) in zip(figure.subplots(1, len(panels)), panels.items()):
+    for axes, (title, detections) in zip(figure.subplots(rows, 2).flat, panels.items()):
         _draw_panel(axes, title, scene, detections)
-    figure.savefig(path, dpi=140)
+    figure.savefig(path, dpi=140 / math.sqrt(rows))
 
 
 def judge(scene: Scene, detections: Detections) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -15,6 +15,7 @@ from ..core.candidates import Candidates, Detections
 from ..core.options import HeadTraits, Options, cached, parse
 from ..core.options.values import choice
 from ..core.select import Field, Outputs, scan, settle
+from ..errors import OptionError
 from ..stack import MMDET2
 from . import context, export
 from .catalog import HAS_FACTOR, is_stock, stock_names
@@ -179,6 +180,8 @@ class Engine(BaseDenseHead, metaclass=HeadMeta):
         selected_by_plugin: bool,
     ) -> Detections:
         """Run the pipeline on the rescaled candidates of one image."""
+        if with_nms and not options.has_nms_key:
+            raise OptionError('test_cfg has no nms: give one, or nms=None to skip suppression')
         for records in context.recorders.get():
             records.append(context.Record(candidates, options, selected_by_plugin))
         stages, view = options.stages, context.view.get()

@@ -20,7 +20,7 @@ from .lineage import layer_for
 
 
 def _by_level(values: Sequence[float], picks: Picks) -> Tensor:
-    return torch.tensor(values, dtype=torch.float32).index_select(0, picks.levels)
+    return torch.tensor(values, dtype=torch.float32, device='cpu').index_select(0, picks.levels)
 
 
 @layer_for('GFLHead')

@@ -6,6 +6,8 @@ It changes no value and no method, so stock results stay as they are.
 
 from __future__ import annotations
 
+import sys
+import traceback
 from typing import Any, Callable
 
 import mmdet.models
@@ -46,13 +48,24 @@ def _guard(cls: type, name: str, check: Callable[[Any, Any], None]) -> None:
         return module.__dict__[name]
 
     def write(module: Any, value: Any) -> None:
-        check(module, value)
+        try:
+            check(module, value)
+        except OptionError:
+            if not _builds_a_teacher():
+                raise
         module.__dict__[name] = value
 
     def delete(module: Any) -> None:
         del module.__dict__[name]
 
     setattr(cls, name, property(read, write, delete))
+
+
+def _builds_a_teacher() -> bool:
+    """LAD hands its ``test_cfg`` to a teacher's head too, which never reads it."""
+    owners = (frame.f_locals.get('self') for frame, _ in traceback.walk_stack(sys._getframe()))
+    students = (owner for owner in owners if isinstance(owner, mmdet.models.LAD))
+    return any(isinstance(getattr(student, 'bbox_head', None), Engine) for student in students)
 
 
 def _check_test_cfg(module: Any, cfg: Any) -> None:

@@ -153,8 +153,10 @@ def test_edits_between_calls_and_another_cfg_count():
     head.test_cfg.postproc.max_per_class[0] = 2
     assert len(scores(DISJOINT, head)) == 2
     outputs, metas = maps(head, DISJOINT), [zoo.meta(9, 9)]
-    (result,) = zoo.predict(head, outputs, metas, cfg=dict(max_per_img=1))
+    (result,) = zoo.predict(head, outputs, metas, cfg=dict(nms=None, max_per_img=1))
     assert len(zoo.unpack(result).scores) == 1
+    with pytest.raises(ValueError, match='has no nms'):
+        zoo.predict(head, outputs, metas, cfg=dict(max_per_img=1))
     with pytest.raises(ValueError, match=r"fusoin.*did you mean 'fusion'"):
         zoo.predict(head, outputs, metas, cfg=own(fusoin='sqrt'))
 

@@ -53,6 +53,16 @@ def test_postproc_on_a_refused_model_gives_the_reason(pattern, key, message):
         zoo.REGISTRY.build(model)
 
 
+def test_the_stock_teacher_of_lad_may_share_the_config():
+    model = zoo.model_config('LADHead')
+    model.test_cfg.postproc, model.teacher_ckpt = dict(max_per_class=1), None
+    model.teacher_backbone.depth = 50
+    with pytest.raises(OptionError, match="'PostProcLADHead'"):
+        zoo.REGISTRY.build(model)
+    model.bbox_head.type = 'PostProcLADHead'
+    assert type(zoo.REGISTRY.build(model).teacher_model.bbox_head).__name__ == 'LADHead'
+
+
 @only_mmdet2
 def test_extra_fields_need_mmdet3():
     with pytest.raises(OptionError, match='needs mmdet 3'):

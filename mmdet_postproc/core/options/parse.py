@@ -49,6 +49,7 @@ def parse(cfg: Any, head: HeadTraits, key: str = 'test_cfg') -> Options:
         selection=_selection(key, cfg, own, head),
         stages=stages,
         extra_fields=_extra_fields(f'{own_key}.extra_fields', own.get('extra_fields'), head),
+        has_nms_key='nms' in cfg,
         beyond_stock=(*beyond_stock, *_nms_beyond_stock(stages.suppression)),
     )
 

@@ -106,5 +106,7 @@ class Options:
     selection: Selection
     stages: Stages
     extra_fields: tuple[str, ...]
+    #: The config has an ``nms`` key, if only None. One that is just for training may have none.
+    has_nms_key: bool
     #: The keys that ask for something that the stock head would not do.
     beyond_stock: tuple[str, ...]
