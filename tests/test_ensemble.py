@@ -59,6 +59,7 @@ def ensemble(contents, *args):
         json.dumps(FIRST).encode('utf-16'),
         [dict(entry, segmentation=[[0, 1]], name='é') for entry in FIRST],
         [dict(FIRST[0], image_id='000000000001', category_id='90'), FIRST[1]],
+        [dict(e, score=str(e['score']), bbox=list(map(str, e['bbox']))) for e in FIRST],
         [dict(entry, image_id=float(entry['image_id'])) for entry in FIRST],
         [*FIRST, detection(score=float('nan')), detection(bbox=(0, 0, float('inf'), 1))],
     ],
@@ -135,12 +136,13 @@ def test_ann_prints_the_map_of_each_file(capsys):
         ([detection(bbox=(1, 2, 3))], 'four numbers'),
         ([detection(score=80)], 'from 0 to 1'),
         ([detection(score=None)], 'from 0 to 1'),
+        ([detection(score='n/a')], "'n/a'"),
         ([detection(image=[1])], 'image_id'),
         ([detection('7'), detection('007')], 'same id'),
         ([detection(3)], 'image 3 is not in gt.json'),
         ([detection(category=0)], 'none of its category ids'),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_a_wrong_file_gets_one_line(content, cause, capsys):
     assert ensemble([FIRST, content], '--ann', write('gt.json', TRUTH)) is None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +15,7 @@ from .ids import Ids
 #: Parsing takes about six times a file's size in memory.
 MAX_FILE_BYTES = 2 * 2**30
 _KEYS = ('image_id', 'category_id', 'bbox', 'score')
+_NUMBERS = frozenset((int, float, str))  # str() is how many scripts get float32 into JSON
 _ROWS_PER_WRITE = 50_000
 
 
@@ -53,24 +53,30 @@ def read_results(path: Path, catalog: Catalog) -> Results:
         if problem:
             raise InputError(f'{path}: detection {number} {problem}')
     images, categories, boxes, scores = ([entry[key] for entry in entries] for key in _KEYS)
-    return Results(
+    results = Results(
         _numbered(path, 'image_id', catalog.images, images),
         _numbered(path, 'category_id', catalog.categories, categories),
         _floats(path, 'bbox', boxes).reshape(-1, 4),
         _floats(path, 'score', scores),
     )
+    outside = np.isfinite(results.scores) & ((results.scores < 0) | (results.scores > 1.00001))
+    for index in np.flatnonzero(outside):
+        raise InputError(
+            f'{path}: detection {index + 1} has the score {scores[index]}, not one from 0 to 1'
+        )
+    return results
 
 
-def _problem(entry: Any, number: Any = frozenset((int, float))) -> str | None:
+def _problem(entry: Any) -> str | None:
     if type(entry) is not dict:
         return f'is {entry!r:.40}, not an object with {", ".join(_KEYS)}'
     for key in _KEYS:
         if key not in entry:
             return f'has no {key!r}'
     box, score = entry['bbox'], entry['score']
-    if type(box) is not list or len(box) != 4 or not number.issuperset(map(type, box)):
+    if type(box) is not list or len(box) != 4 or not _NUMBERS.issuperset(map(type, box)):
         return f'has the bbox {box!r:.60}, not the four numbers x, y, width, height'
-    if type(score) not in number or score < 0 or 1.00001 < score < math.inf:
+    if type(score) not in _NUMBERS:
         return f'has the score {score!r:.40}, not a number from 0 to 1'
     return None
 
@@ -85,8 +91,8 @@ def _numbered(path: Path, key: str, ids: Ids, values: list[Any]) -> np.ndarray:
 def _floats(path: Path, key: str, values: list[Any]) -> np.ndarray:
     try:
         return np.array(values, np.float64)
-    except OverflowError:
-        raise InputError(f'{path}: a {key} holds a number that is too large') from None
+    except (OverflowError, ValueError) as error:
+        raise InputError(f'{path}: a {key} is not a number: {error!s:.80}') from None
 
 
 def read_truth(path: Path, catalog: Catalog) -> dict[str, Any]:

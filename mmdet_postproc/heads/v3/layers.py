@@ -10,7 +10,7 @@ from mmengine.config import ConfigDict
 from mmengine.structures import InstanceData
 from torch import Tensor
 
-from ...core.select import Field, Outputs
+from ...core.select import CPU, Field, Outputs
 from ...core.select.outputs import upload
 from .. import families
 from ..convert import as_batch
@@ -18,6 +18,8 @@ from ..engine import hook
 from ..lineage import layer_for
 from ..priors import priors_for
 from .mixin import Maps, Meta, PostProcMixin
+
+_MASKS_AT_ONCE = 8
 
 
 class _OwnSignatures(PostProcMixin):
@@ -239,10 +241,12 @@ class RTMDetIns(_OwnSignatures):
         )
         threshold = (self.test_cfg if cfg is None else cfg)['mask_thr_binary']
         masks_only = ConfigDict(nms=None, max_per_img=count, mask_thr_binary=threshold)
-        drawn = self._postproc_stock()._bbox_mask_post_process(
-            in_order, mask_feat.float(), masks_only, rescale, True, meta
-        )
-        kept.masks = drawn.masks
+        draw = self._postproc_stock()._bbox_mask_post_process
+        # A few at a time, the full-size float masks stay in the CPU's cache, which halves the time.
+        step = _MASKS_AT_ONCE if device == CPU else max(count, 1)
+        parts = [in_order[start : start + step] for start in range(0, count, step)] or [in_order]
+        drawn = [draw(part, mask_feat.float(), masks_only, rescale, True, meta) for part in parts]
+        kept.masks = torch.cat([part.masks for part in drawn])
         return kept
 
     def _postproc_with_masks(
