@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -46,23 +47,28 @@ def batched_nms(
     _check_shapes(found, 'boxes, scores and idxs')
     threshold = nms_cfg.get('iou_threshold') if isinstance(nms_cfg, Mapping) else None
     classes = None
-    if isinstance(threshold, Mapping) or values.is_sequence(threshold):
+    if type(threshold) is not float and (
+        isinstance(threshold, Mapping) or values.is_sequence(threshold)
+    ):
         classes = int(found.labels.max(initial=0)) + 1
     stages = cached(_nms_stages, nms_cfg, classes, class_agnostic)
-    result = pipeline.run(found, stages, device=getattr(boxes, 'device', 'cpu'))
+    device = getattr(boxes, 'device', 'cpu')
+    result = pipeline.run(found, stages, device=device)
     dets = np.concatenate((result.boxes, result.scores[:, None]), 1)
     if not _is_tensor(boxes):
         return dets, result.rows
 
     import torch
 
-    keep = torch.from_numpy(result.rows).to(boxes.device)
+    new, keep = torch.from_numpy(dets), torch.from_numpy(result.rows)
+    if device != new.device:
+        new, keep = new.to(device), keep.to(device)
     is_plain = boxes.dtype == scores.dtype == torch.float32
     if is_plain and not (boxes.requires_grad or scores.requires_grad):
-        return torch.from_numpy(dets).to(boxes.device), keep
+        return new, keep
     # Index the inputs for whatever suppression leaves as it is, to keep precision and gradients.
     dtype = torch.promote_types(boxes.dtype, scores.dtype)
-    new = torch.from_numpy(dets).to(boxes.device, dtype)
+    new = new.to(dtype)
     kind = stages.suppression.type if stages.suppression else 'nms'
     kept_boxes = new[:, :-1] if kind == 'wbf' or len(keep) == 0 else boxes[keep].to(dtype)
     kept_scores = scores[keep].to(dtype) if kind == 'nms' else new[:, -1]

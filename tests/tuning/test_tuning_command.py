@@ -379,7 +379,7 @@ def test_bccd_gains_on_the_test_split(assets, mmdet_test, tmp_path, monkeypatch)
     result = tune(config, checkpoint, tmp_path, Plan('map'), progress=False)
     assert result.trials.images == 87
     stock, tuned = (mmdet_test(each, checkpoint) for each in (config, tmp_path / 'tuned.py'))
-    assert tuned - stock > 0.01  # from 0.012 to 0.015, depending on the stack
+    assert tuned - stock > (0.0105 if runtime.NAME == 'mmdet2' else 0.012)  # mmdet 2 gains 0.0119
 
 
 def test_a_cell_of_a_head_that_selects_by_fused_score(assets, mmdet_test, tmp_path, monkeypatch):

@@ -93,9 +93,11 @@ def end_to_end(setup: Setup) -> None:
         for name in MODELS[: 1 if setup.quick else None]:
             config, checkpoint = load(name)
             paths = [f'{folder}/stock.py', f'{folder}/twin.py']
+            if not zoo.MMDET2:  # its clock then averages over all but the first few images
+                config.merge_from_dict({'log_processor.window_size': 45})
             config.dump(paths[0])
             runtime.to_plugin(config).dump(paths[1])
-            rounds = range(1 if setup.quick else 3)
+            rounds = range(1 if setup.quick else 5)
             runs = [[run_test_py(path, checkpoint, folder) for path in paths] for _ in rounds]
             (stock_map, _), (twin_map, _) = runs[0]
             require_equal(name, None if stock_map == twin_map else f'mAP {stock_map}, {twin_map}')

@@ -38,7 +38,8 @@ def fused_score(value: float, factor: float, rule: Rule) -> float:
     score = activated(value, rule)
     other = activated(factor, rule) if rule.b else 1.0
     if rule.a == rule.b:
-        return score * other if rule.a == 1 else (score * other) ** rule.a
+        both = score * other
+        return both if rule.a == 1 else np.sqrt(both) if rule.a == 0.5 else both**rule.a
     return score**rule.a * other**rule.b
 
 

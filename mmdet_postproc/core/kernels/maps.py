@@ -8,7 +8,7 @@ import numpy as np
 from numba import carray
 
 from .jit import helper, leaf
-from .simd import bytes_at, value_at
+from .simd import FLOAT32, WORD, bytes_at, keep_larger, value_at
 
 
 class Map(NamedTuple):
@@ -64,14 +64,39 @@ def factor_at(factors: Map, cell: int, anchor: int) -> float:
 
 
 @leaf
-def best_class(cls: Map, cell: int, anchor: int) -> int:
-    """The first class with the largest value that is not NaN."""
-    label, best = 0, read(cls, cell, anchor, 0)
-    for channel in range(1, cls.size):
-        value = read(cls, cell, anchor, channel)
-        if value > best or best != best:
-            label, best = channel, value
-    return label
+def last_word(source: Map) -> int:
+    """The last index from which ``WORD`` values can be read at once."""
+    return (len(source.raw) >> (2 if source.kind == FLOAT32 else 1)) - WORD
+
+
+@helper
+def best_classes(cls: Map, factors: Map, factor_bar: float) -> tuple[Map, np.ndarray, bool]:
+    """A map of each prior's largest value that is not NaN, the first class with that value (by
+    anchor, then cell), and whether there were NaNs. A prior below ``factor_bar`` may get any."""
+    size = cls.anchors * cls.cells
+    best, labels, nans = np.full(size, np.nan, np.float32), np.zeros(size, np.int32), 0
+    for anchor in range(cls.anchors):
+        first, whole = anchor * cls.cells, cls.planar and cls.cells >= WORD
+        for label in range(cls.size if whole else 0):
+            row = _index(cls, 0, anchor, label)
+            for start in range(0, cls.cells, WORD):
+                cell = min(start, cls.cells - WORD)  # the last word overlaps the one before
+                nans |= keep_larger(
+                    cls.raw, row + cell, cls.kind, label, best, labels, first + cell
+                )
+        for cell in range(0 if whole else cls.cells):
+            top, top_label = read(cls, cell, anchor, 0), 0
+            for label in range(0 if factor_at(factors, cell, anchor) < factor_bar else cls.size):
+                value = read(cls, cell, anchor, label)
+                nans |= value != value
+                if value > top or top != top:
+                    top, top_label = value, label
+            best[first + cell], labels[first + cell] = top, top_label
+    return (
+        Map(best.view(np.uint8), FLOAT32, True, cls.cells, cls.anchors, 1, 0, 1),
+        labels,
+        nans != 0,
+    )
 
 
 @leaf

@@ -11,8 +11,8 @@ import numpy as np
 
 from .bars import TINY, Rule, activated, bar_for, bars, fused_score, margin_of
 from .jit import helper, kernel, leaf
-from .maps import Map, best_class, factor_at, gather, map_at, read, split
-from .simd import FLOAT32, WORD, lowest_bit, reaching, value_at
+from .maps import Map, best_classes, factor_at, gather, last_word, map_at, read, split
+from .simd import WORD, lowest_bit, reaching, value_at
 from .sorting import counting, kth_largest, sort_by
 
 _SATURATED = 17.5  # from here on a float32 sigmoid is exactly 1
@@ -37,7 +37,7 @@ def _next_hits(
     cls: Map, start: int, words: np.ndarray, anchor: int, first: int, bar: float
 ) -> tuple[int, int]:
     """The first word of a row, from ``first`` on, with values that may reach the bar; and which."""
-    last_whole = (len(cls.raw) >> (2 if cls.kind == FLOAT32 else 1)) - WORD
+    last_whole = last_word(cls)
     for word in range(first, words.shape[1]):
         mask, at = words[anchor, np.uint64(word)], start + word * WORD
         if mask and at <= last_whole:
@@ -71,6 +71,8 @@ def _collect(
     sure_factor = bar_for(rule.factor_floor, 1.0, rule, above)
     sure_fused = -1.0 if rule.rank_fused else max(rule.fused_floor * above, TINY)
     needs_fused = rule.rank_fused or rule.fused_floor >= 0
+    # A sigmoid is below exp(min(x, 0)), which rules out most logits without an exponential.
+    log_bar = np.log(fused_bar) if fused_bar > 0 and not rule.activated else -np.inf
     per_anchor = cls.size if cls.planar else cls.cells
     first_word, count, bar = state[1], state[2], np.float32(cls_bar)
     for row in range(state[0], cls.anchors * per_anchor):
@@ -103,6 +105,8 @@ def _collect(
                     continue
                 if value != value or factor != factor:
                     state[3] += 1
+                    continue
+                if rule.a * min(value, 0.0) + rule.b * min(factor, 0.0) < log_bar:
                     continue
                 fused = fused_score(value, factor, rule) if needs_fused else np.inf
                 if fused < fused_bar:
@@ -159,31 +163,6 @@ def _grown(array: np.ndarray, size: int) -> np.ndarray:
 
 
 @helper
-def _with_classes(cls: Map, factors: Map, rule: Rule, priors: np.ndarray, most: int) -> np.ndarray:
-    """The slots of each prior's best class, or of all its classes that may pass."""
-    cls_bar, _, fused_bar = bars(rule, -1.0, margin_of(rule))
-    size = min(len(priors) * (cls.size if rule.all_classes else 1), most + cls.size + 1)
-    slots, count = np.empty(size, np.int64), 0
-    for prior in sort_by(priors, counting(len(priors))):  # neighbours share cache lines
-        prior = priors[prior]
-        cell, anchor = split(prior, cls.anchors)
-        if count > most:
-            break
-        if not rule.all_classes:
-            slots[count] = prior * cls.size + best_class(cls, cell, anchor)
-            count += 1
-            continue
-        bar = cls_bar
-        if fused_bar > 0 and rule.b:
-            share = activated(factor_at(factors, cell, anchor), rule) ** rule.b
-            bar = max(bar, bar_for(min(fused_bar / share, 1.0), rule.a, rule, margin_of(rule)))
-        for label in range(cls.size):
-            slots[count] = prior * cls.size + label
-            count += read(cls, cell, anchor, label) >= bar
-    return slots[:count]
-
-
-@helper
 def _scan_level(cls: Map, factors: Map, rule: Rule, most: int) -> tuple[np.ndarray, int]:
     """The slots of a level's survivors, and the number of NaNs."""
     words = np.empty((cls.anchors, -(-(cls.cells if cls.planar else cls.size) // WORD)), np.int64)
@@ -201,6 +180,34 @@ def _scan_level(cls: Map, factors: Map, rule: Rule, most: int) -> tuple[np.ndarr
     return own[: state[2]], state[3]
 
 
+@helper
+def _scan_priors(cls: Map, factors: Map, rule: Rule, most: int) -> tuple[np.ndarray, int]:
+    """Like ``_scan_level``, but it ranks each prior by its best class. A prior that stays brings
+    that class, or all of its classes that may pass."""
+    cls_bar, factor_bar, fused_bar = bars(rule, -1.0, margin_of(rule))
+    best, labels, has_nans = best_classes(cls, factors, factor_bar)
+    priors, nans = _scan_level(best, factors, rule, most)
+    size = min(len(priors) * (cls.size if rule.all_classes else 1), max(most, 0) + cls.size + 1)
+    slots, count = np.empty(size, np.int64), 0
+    for index in sort_by(priors, counting(len(priors))):  # neighbours share cache lines
+        prior = priors[index]
+        cell, anchor = split(prior, cls.anchors)
+        if count > most:
+            break
+        if not rule.all_classes:
+            slots[count] = prior * cls.size + labels[anchor * cls.cells + cell]
+            count += 1
+            continue
+        bar = cls_bar
+        if fused_bar > 0 and rule.b:
+            share = activated(factor_at(factors, cell, anchor), rule) ** rule.b
+            bar = max(bar, bar_for(min(fused_bar / share, 1.0), rule.a, rule, margin_of(rule)))
+        for label in range(cls.size):
+            slots[count] = prior * cls.size + label
+            count += read(cls, cell, anchor, label) >= bar
+    return slots[:count], nans + has_nans
+
+
 @kernel
 def scan_image(
     layouts: np.ndarray, addresses: np.ndarray, image: int, rule_fields: tuple, most: int, pad: int
@@ -208,24 +215,21 @@ def scan_image(
     """Return the fields of ``Survivors``, and the number of NaNs passed over: -1 if there were
     more than ``most`` survivors.
 
-    There is a row of ``layouts`` and an address for each class map, then for each box map, each
-    factor map and, with ``rank_priors``, each map of the priors' best class values. A row holds the
-    numbers of a ``Map`` and one image's length in bytes. Maps come by address because wrapping each
-    in an array would take as long as scanning them.
+    There is a row of ``layouts`` and an address for each class map, then for each box map, then
+    for each factor map. A row holds the numbers of a ``Map`` and one image's length in bytes. Maps
+    come by address because wrapping each in an array would take as long as scanning them.
     """
     rule = Rule(*rule_fields)
-    levels = len(layouts) // (3 + rule.rank_priors)
+    levels = len(layouts) // 3
     slots, starts, nans = np.empty(4096, np.int64), np.zeros(levels + 1, np.int64), 0
     for level in range(levels):
         cls = map_at(layouts, addresses, level, image)
         factors = map_at(layouts, addresses, 2 * levels + level, image)
-        ranked, start = (
-            map_at(layouts, addresses, 3 * levels * rule.rank_priors + level, image),
-            starts[level],
-        )
-        own, skipped = _scan_level(ranked, factors, rule, most - start)
+        start = starts[level]
         if rule.rank_priors:
-            own = _with_classes(cls, factors, rule, own, max(most - start, 0))
+            own, skipped = _scan_priors(cls, factors, rule, most - start)
+        else:
+            own, skipped = _scan_level(cls, factors, rule, most - start)
         if start + len(own) > len(slots):
             slots = _grown(slots[:start], 2 * start + len(own))
         for i in range(len(own)):

@@ -40,7 +40,10 @@ class _Vectors:
         return self.builder.shuffle_vector(first, blank, self.constant(_I32, 0))
 
     def load(self, array_type: Any, array: Any, index: Any, element: Any) -> Any:
-        """Read consecutive values, counting ``index`` in units of ``element``."""
+        return self.builder.load(self.address(array_type, array, index, element), align=1)
+
+    def address(self, array_type: Any, array: Any, index: Any, element: Any) -> Any:
+        """Point at consecutive values, counting ``index`` in units of ``element``."""
         builder = self.builder
         view = self.context.make_array(array_type)(self.context, builder, array)
         if self.context.enable_boundscheck:
@@ -49,7 +52,7 @@ class _Vectors:
             for end in (index, builder.add(index, _I64(self.lanes - 1))):
                 cgutils.do_boundscheck(self.context, builder, end, length)
         address = builder.gep(builder.bitcast(view.data, element.as_pointer()), [index])
-        return builder.load(builder.bitcast(address, self.of(element).as_pointer()), align=1)
+        return builder.bitcast(address, self.of(element).as_pointer())
 
     def load_floats(self, array_type: Any, raw: Any, index: Any, kind: Any) -> Any:
         """Read values of any of the three float kinds from raw bytes, as float32."""
@@ -122,6 +125,31 @@ def reaching(
         return vectors.mask(builder.fcmp_unordered('>=', values, vectors.splat(args[3])))
 
     return types.int64(raw, types.int64, types.int64, types.float32), emit
+
+
+@intrinsic
+def keep_larger(
+    typing: Any, raw: Any, index: Any, kind: Any, label: Any, best: Any, labels: Any, at: Any
+) -> tuple[Any, Callable[..., Any]]:
+    """Where one of ``WORD`` values exceeds ``best[at:]``, or that is NaN, put it there and
+    ``label`` in ``labels[at:]``. Returns a bit for each value that is NaN."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vectors = _Vectors(context, builder, WORD)
+        values = vectors.load_floats(signature.args[0], *args[:3])
+        _prefetch(context, builder, signature.args[0], *args[:3])
+        held = vectors.load(signature.args[4], args[4], args[6], _F32)
+        wins = builder.or_(
+            builder.fcmp_ordered('>', values, held), builder.fcmp_unordered('!=', held, held)
+        )
+        for array, element, new in ((4, _F32, values), (5, _I32, vectors.splat(args[3]))):
+            address = vectors.address(signature.args[array], args[array], args[6], element)
+            kept = builder.select(wins, new, builder.load(address, align=1))
+            builder.store(kept, address, align=1)
+        return vectors.mask(builder.fcmp_unordered('!=', values, values))
+
+    whole = types.int64
+    return whole(raw, whole, whole, types.int32, best, labels, whole), emit
 
 
 @intrinsic

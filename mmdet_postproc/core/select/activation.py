@@ -19,12 +19,6 @@ def sigmoid(logits: Tensor) -> Tensor:
     return padded.sigmoid()[:size].view(logits.shape)
 
 
-def best_values(values: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    """The largest value along ``dim`` that is not NaN, or NaN if all are; and its first index."""
-    best, index = values.nan_to_num(-math.inf).max(dim)  # a true -inf becomes the lowest number
-    return best.masked_fill(best == -math.inf, math.nan), index
-
-
 def activate(survivors: Survivors, activated: bool) -> tuple[np.ndarray, np.ndarray]:
     """The class scores and the factors. They take the place of the survivors' values."""
     if not activated:

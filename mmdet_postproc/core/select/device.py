@@ -14,7 +14,7 @@ from torch import Tensor
 from ..candidates import MAX_CANDIDATES, log_non_finite_once
 from ..fuse import power_product
 from ..kernels.bars import Rule
-from .activation import best_values, sigmoid
+from .activation import sigmoid
 from .outputs import BLOCK, Outputs, Survivors, refuse_survivors
 from .settle import passes
 
@@ -59,7 +59,7 @@ def _shortlist(
     cls = outputs.cls.grid(level, anchors)[:images]
     _, cells, _, classes = cls.shape
     device, count = cls.device, cells * anchors
-    best, label = best_values(cls, 3)
+    best, label = _best_classes(cls)
     best = best.reshape(images, count).float()
     if outputs.factor is None:
         factor = torch.full_like(best, np.inf)
@@ -88,6 +88,12 @@ def _shortlist(
     preds = outputs.preds.grid(level, anchors)[image, cell, anchor].float()
     places = torch.stack((torch.full_like(prior, level), prior, label), 2)
     return keep, values, places, torch.cat((factor[..., None], preds), 2), has_nan
+
+
+def _best_classes(cls: Tensor) -> tuple[Tensor, Tensor]:
+    """Each prior's largest value that is not NaN, or NaN if all are; and its first class."""
+    best, index = cls.nan_to_num(-np.inf).max(3)  # a true -inf becomes the lowest number
+    return best.masked_fill(best == -np.inf, np.nan), index
 
 
 def _judge(values: Tensor, factor: Tensor, rule: Rule, inclusive: bool) -> tuple[Tensor, Tensor]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any, Iterator
 
 import numpy as np
@@ -14,7 +13,6 @@ from ..candidates import MAX_CANDIDATES, log_non_finite_once
 from ..kernels.bars import Rule
 from ..kernels.scan import scan_image
 from ..kernels.simd import BFLOAT16, FLOAT16, FLOAT32
-from .activation import best_values
 from .outputs import BLOCK, Field, Outputs, Survivors, refuse_survivors
 
 _KINDS = {torch.float32: FLOAT32, torch.float16: FLOAT16, torch.bfloat16: BFLOAT16}
@@ -26,8 +24,6 @@ _plans: dict[Any, tuple[np.ndarray, list[int]]] = {}
 def scan_on_host(outputs: Outputs, rule: Rule, images: int) -> Iterator[Survivors]:
     # Without factor maps the class maps fill their rows of the table, with a size of 0.
     fields = [outputs.cls, outputs.preds, outputs.factor or Field(outputs.cls.levels, slice(0))]
-    if rule.rank_priors:
-        fields.append(_best_values(outputs))
     maps = [level for field in fields for level in field.levels]
     description = (
         *[(m.shape, m.stride(), m.dtype, m.device) for m in maps],
@@ -55,21 +51,6 @@ def scan_on_host(outputs: Outputs, rule: Rule, images: int) -> Iterator[Survivor
         if nans:
             log_non_finite_once()
         yield Survivors(*survivors)
-
-
-def _best_values(outputs: Outputs) -> Field:
-    """Maps of each prior's largest class value."""
-    maps = []
-    for logits in outputs.cls.levels:
-        batch, _, height, width = logits.shape
-        by_prior = logits.detach().reshape(batch, -1, outputs.cls_channels, height, width)
-        by_prior = by_prior[:, :, outputs.cls.window]
-        best = by_prior.amax(2)
-        if best.numel() and math.isnan(best.max()):  # rare, and much slower to handle
-            log_non_finite_once()
-            best, _ = best_values(by_prior.float(), 2)
-        maps.append(best)
-    return Field(maps)
 
 
 def _plan(outputs: Outputs, fields: list[Field]) -> tuple[np.ndarray, list[int]]:
