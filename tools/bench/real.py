@@ -110,6 +110,8 @@ def run_test_py(config: str, checkpoint: str, folder: str, *arguments: str) -> t
     command = [sys.executable, str(TEST_PY), config, checkpoint, '--work-dir', folder]
     command += ['--eval', 'bbox'] * zoo.MMDET2 + list(arguments)
     env = dict(os.environ, OMP_NUM_THREADS=str(torch.get_num_threads()))
+    # glibc tunes these to the blocks that were freed before, which moves the network's own time.
+    env.update(MALLOC_MMAP_THRESHOLD_=str(2**25), MALLOC_TRIM_THRESHOLD_=str(2**30))
     log = subprocess.run(command, env=env, check=True, capture_output=True, text=True).stdout
     mean_ap = float(re.findall(r"bbox_mAP(?::|',) ([\d.]+)", log)[-1])
     if zoo.MMDET2:
