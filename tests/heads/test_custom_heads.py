@@ -91,6 +91,15 @@ def test_an_override_that_the_plugin_would_bypass_is_refused():
         type('Mine', (PAAHead, PostProcMixin), {'score_voting': None})
 
 
+@only_mmdet3
+def test_an_override_in_the_style_of_stock_yolox_cannot_lose_the_objectness():
+    stock = mmdet.models.YOLOXHead
+    mine = type('Mine', (stock, PostProcMixin), {'_bbox_post_process': stock._bbox_post_process})
+    head = zoo.build('YOLOXHead', mine)
+    with pytest.raises(ValueError, match='score_factors unfused'):
+        results(head, scene(head))
+
+
 def own_selection(**test_cfg):
     stock_code = getattr(BaseDenseHead, SINGLE_HOOK)
     return fcos(type('Own', (FCOSHead, PostProcMixin), {SINGLE_HOOK: stock_code}), **test_cfg)

@@ -83,7 +83,7 @@ def _image(head: Any, size: tuple[int, int], objects: int, generator: Any) -> li
             count = len(inside[0])
             strength = peak - 7 * distance[inside] - 2 * misfit + 0.5 * normal(count)
             strength -= 4 * uniform(count) * (grid[2] > 1)  # few of a cell's anchors fit
-            logits[(*inside, rival)], logits[(*inside, label)] = strength - 2.5, strength
+            logits[..., rival][inside], logits[..., label][inside] = strength - 2.5, strength
             factor[inside] = 2 - 3 * distance[inside] + 0.5 * normal(count)
             truth = torch.cat((centre - side / 2, centre + side / 2))
             boxes[inside] = truth + 0.05 * side.repeat(2) * normal(count, 4)

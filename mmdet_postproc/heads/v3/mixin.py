@@ -13,6 +13,7 @@ from torch import Tensor
 from ...core.candidates import Candidates
 from ...core.select import Outputs
 from ...core.select.outputs import upload
+from ...errors import InputError
 from .. import context
 from ..convert import as_batch, host_scores, to_host
 from ..engine import Engine, hook
@@ -176,4 +177,10 @@ class PostProcMixin(Engine):
         return batch
 
     def _postproc_call_hook(self, image: int, **arguments: Any) -> InstanceData:
-        return self._bbox_post_process(**arguments)
+        results = self._bbox_post_process(**arguments)
+        if 'score_factors' in results:  # as in an override that was written for stock YOLOX
+            raise InputError(
+                f'{type(self).__name__}._bbox_post_process left results.score_factors unfused: '
+                'let it call super(), or pop that field and multiply the scores by it'
+            )
+        return results
