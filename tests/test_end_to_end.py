@@ -17,6 +17,7 @@ from mmdet_postproc import runtime
 HEADS = dict(fcos_r18_bccd='FCOS', atss_r18_bccd='ATSS', yolox_nano_coco='YOLOX')
 GAUSSIAN = "nms=dict(_delete_=True, type='soft_nms', method='gaussian', sigma=0.5)"
 FIELDS = "postproc=dict(extra_fields=['class_scores', 'prior_inds', 'levels'])"
+KEYS = ('bboxes', 'scores', 'labels')
 FCOS = 'fcos_r18_bccd'
 
 
@@ -64,24 +65,35 @@ def test_the_twin_gives_the_stock_map_and_soft_nms_gains(name, files, mmdet_test
         assert gain == pytest.approx(0.0103 if name == FCOS else 0.0053, abs=0.002)
 
 
-def test_two_ranks_and_cfg_options_give_the_single_process_result(files, mmdet_test, tmp_path):
+def test_cfg_options(files, mmdet_test):
     options = ['--cfg-options', 'model.test_cfg.postproc.max_per_class.0=5']
-    stored = []
+    assert 0.3 < mmdet_test(*files(FCOS, ''), *options) < 0.5
+
+
+@only_mmdet3  # mmdet 2's distributed test needs CUDA
+def test_two_ranks_give_the_single_process_result(files, mmdet_test, tmp_path, monkeypatch):
+    # mmengine picks a CUDA device for each rank, unless the group exists already.
+    (tmp_path / 'cpu_ranks.py').write_text(
+        "import torch.distributed as d\nd.is_initialized() or d.init_process_group('gloo')"
+    )
+    monkeypatch.setenv('PYTHONPATH', str(tmp_path))
+    monkeypatch.setenv('OMP_NUM_THREADS', '1')
+    on_cpus = (
+        "custom_imports = dict(imports=['mmdet_postproc', 'cpu_ranks'])\n"
+        "model_wrapper_cfg = dict(type='MMDistributedDataParallel', device_ids=None)"
+    )
     with socket.socket() as free:
         free.bind(('127.0.0.1', 0))
-        port = free.getsockname()[1]
-    two = ['-m', 'torch.distributed.run', '--nproc_per_node=2', '--master_addr=127.0.0.1']
-    for launcher in ([], [*two, f'--master_port={port}']):
-        if launcher and zoo.MMDET2:
-            pytest.skip("mmdet 2's distributed test needs CUDA")
-        out = tmp_path / f'{len(launcher)}.pkl'
-        arguments = ['--out', out, *['--launcher', 'pytorch'] * bool(launcher), *options]
-        assert mmdet_test(*files(FCOS, ''), *arguments, launcher=launcher) < 0.5
-        stored.append(pickle.loads(out.read_bytes()))
-    for one, other in zip(*stored):
-        assert (one['pred_instances']['labels'] == 0).sum() == 5
-        assert torch.allclose(one['pred_instances']['scores'], other['pred_instances']['scores'])
-    assert len(stored[0]) == len(stored[1]) == 72
+        address = ['--master_addr=127.0.0.1', f'--master_port={free.getsockname()[1]}']
+    torchrun = ['-m', 'torch.distributed.run', '--nproc_per_node=2', *address]
+    one, two = tmp_path / 'one.pkl', tmp_path / 'two.pkl'
+    assert mmdet_test(*files(FCOS, GAUSSIAN), '--out', one) == mmdet_test(
+        *files(FCOS, GAUSSIAN, on_cpus), '--out', two, '--launcher', 'pytorch', launcher=torchrun
+    )
+    alone, shared = (pickle.loads(path.read_bytes()) for path in (one, two))
+    assert len(alone) == len(shared) == 72
+    for a, b in zip(alone, shared):
+        assert all(map(torch.equal, *([r['pred_instances'][k] for k in KEYS] for r in (a, b))))
 
 
 @only_mmdet3
@@ -130,8 +142,12 @@ def test_det_inferencer_keeps_the_extra_fields(files, image, tmp_path):
 def test_gfl_equals_stock_on_real_outputs(assets):
     stock, twin, images = real.gfl(assets)
     assert len(images) == 6
-    for outputs, metas in images:
-        for cap in (100, 10_000):
+    torch.manual_seed(0)
+    for (cls, preds), metas in images:
+        # The logits were stored as float16, so many are equal, and stock orders those by chance.
+        # Past the usual cap that shows, unless a little noise tells them apart.
+        apart = [level + 1e-3 * torch.rand_like(level) for level in cls]
+        for outputs, cap in (((cls, preds), 100), ((apart, preds), 10_000)):
             cfg = zoo.ConfigDict(stock.test_cfg, max_per_img=cap)
             ours, theirs = (zoo.predict(head, outputs, metas, cfg=cfg)[0] for head in (twin, stock))
             assert_same([zoo.unpack(ours)], [zoo.unpack(theirs)], cap)

@@ -29,7 +29,6 @@ print(ops.__file__, len(kernel.stats.cache_hits))
 
 
 def predict_seed(seed):
-    torch.set_num_threads(1)
     head = fcos(nms=dict(type='soft_nms'))
     return results(head, scene(head, seed))
 
@@ -48,7 +47,8 @@ def test_threads_that_share_a_head_get_right_answers():
 @pytest.mark.parametrize('method', ['fork', 'spawn'])
 def test_workers_give_the_single_process_result(method):
     expected = [predict_seed(seed) for seed in range(2)]
-    with multiprocessing.get_context(method).Pool(1) as pool:
+    # One thread, as in torch's own data workers: its thread pool does not survive a fork.
+    with multiprocessing.get_context(method).Pool(1, torch.set_num_threads, [1]) as pool:
         for answer, wanted in zip(pool.map_async(predict_seed, range(2)).get(300), expected):
             assert_identical(answer, wanted)
 
