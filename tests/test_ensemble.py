@@ -21,6 +21,7 @@ def detection(image=1, category=90, bbox=(100, 120, 30, 40), score=0.8):
     return dict(image_id=image, category_id=category, bbox=list(bbox), score=score)
 
 
+COMMAND = Path(sys.executable).with_name('mmdet-postproc')
 FIRST = [detection(), detection(2, 7, score=0.6)]
 SECOND = [detection(bbox=(103, 120, 30, 40), score=0.4)]
 FUSED = [detection(bbox=(101, 120, 30, 40), score=0.6), detection(2, 7, score=0.3)]
@@ -129,7 +130,6 @@ def test_ann_prints_the_map_of_each_file(capsys):
         (b'', 'not valid JSON'),
         (json.dumps(FIRST).encode()[:-9], 'not valid JSON'),
         (b'\x80\x04\x95 pickle', 'not valid JSON'),
-        (b'[' * 100_000, 'not valid JSON'),
         (TRUTH, 'annotation file'),
         ([FIRST], 'detection 1 is'),
         ([FIRST[0], dict(image_id=1)], "detection 2 has no 'category_id'"),
@@ -142,7 +142,7 @@ def test_ann_prints_the_map_of_each_file(capsys):
         ([detection(3)], 'image 3 is not in gt.json'),
         ([detection(category=0)], 'none of its category ids'),
     ],
-    ids=range(15),
+    ids=range(14),
 )
 def test_a_wrong_file_gets_one_line(content, cause, capsys):
     assert ensemble([FIRST, content], '--ann', write('gt.json', TRUTH)) is None
@@ -171,8 +171,15 @@ def test_wrong_arguments_get_one_line(capsys, monkeypatch):
     assert 'limit' in capsys.readouterr().err
 
 
+def test_endless_nesting_gets_one_line():
+    # In a process of its own: on Python 3.8, hypothesis's GC callback aborts at that depth.
+    command = [COMMAND, 'ensemble', write('deep.json', b'[' * 100_000), '--out', 'b.json']
+    (line,) = subprocess.run(command, capture_output=True, text=True).stderr.splitlines()
+    assert 'deep.json: not valid JSON' in line
+
+
 def test_the_installed_command_starts_without_importing_mmdet():
-    command = [Path(sys.executable).with_name('mmdet-postproc'), 'ensemble', write('a.json', FIRST)]
+    command = [COMMAND, 'ensemble', write('a.json', FIRST)]
     env = dict(os.environ, PYTHONPROFILEIMPORTTIME='1')
     done = subprocess.run([*command, '--out', 'b.json'], env=env, capture_output=True, text=True)
     assert done.returncode == 0
