@@ -14,10 +14,10 @@ from ..errors import InputError
 from ..heads import REGISTRY, TWINS, PostProcMixin, context
 from ..heads.guards import how_to_serve
 from ..heads.lineage import HOOKS, users_classes
+from ..runtime.calls import PLUGIN, imported_modules
 from ..runtime.common import explained
 from ..stack import MMDET2
 
-_PLUGIN = 'mmdet_postproc'
 _SIDE = 512  # the smallest image that every served detector takes
 
 
@@ -49,9 +49,8 @@ def _check_config(config: Any) -> None:
     if name is None:
         raise InputError('the plugin was not reached: the model has no bbox_head or rpn_head')
     cls = REGISTRY.get(name) if isinstance(name, str) else name
-    imports = (config.get('custom_imports') or {}).get('imports') or []
-    imports = [imports] if isinstance(imports, str) else list(imports)
-    lines = [f'custom_imports = dict(imports={list(dict.fromkeys([*imports, _PLUGIN]))})']
+    imports = imported_modules(config)
+    lines = [f'custom_imports = dict(imports={list(dict.fromkeys([*imports, PLUGIN]))})']
     if cls is not None and not issubclass(cls, PostProcMixin):
         twin = f'PostProc{cls.__name__}'
         if twin not in TWINS:
@@ -67,9 +66,9 @@ def _check_config(config: Any) -> None:
 
 
 def _brings_plugin(imports: list[str]) -> bool:
-    if not imports or any(name.partition('.')[0] == _PLUGIN for name in imports):
+    if not imports or any(name.partition('.')[0] == PLUGIN for name in imports):
         return bool(imports)
-    script = f'import sys; [*map(__import__, sys.argv[1:])]; sys.modules[{_PLUGIN!r}]'
+    script = f'import sys; [*map(__import__, sys.argv[1:])]; sys.modules[{PLUGIN!r}]'
     done = subprocess.run([sys.executable, '-c', script, *imports], capture_output=True)
     return done.returncode == 0
 

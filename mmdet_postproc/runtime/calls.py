@@ -29,7 +29,7 @@ plain = backend.plain
 ConfigDict = backend.ConfigDict
 run_test = backend.run_test
 
-_PLUGIN = 'mmdet_postproc'
+PLUGIN = 'mmdet_postproc'
 
 
 def load_config(path: str | Path, options: Mapping[str, Any] | None = None) -> Any:
@@ -38,6 +38,12 @@ def load_config(path: str | Path, options: Mapping[str, Any] | None = None) -> A
         config = backend.read_config(str(path))
         config.merge_from_dict(dict(options or {}))
     return config
+
+
+def imported_modules(config: Any) -> list[str]:
+    """What a config's ``custom_imports`` lists, which may be one name or several."""
+    imports = (config.get('custom_imports') or {}).get('imports') or []
+    return [imports] if isinstance(imports, str) else list(imports)
 
 
 def to_plugin(config: Any) -> Any:
@@ -49,7 +55,7 @@ def to_plugin(config: Any) -> Any:
     head = (settings.get('model') or {}).get('bbox_head')
     if not (isinstance(head, dict) and 'type' in head):
         raise InputError(
-            f'the config has no model.bbox_head: {_PLUGIN} needs a detector with one dense head'
+            f'the config has no model.bbox_head: {PLUGIN} needs a detector with one dense head'
         )
     with explained(f'cannot find the head {head["type"]!r}'):
         backend.enter_scope(config)
@@ -68,10 +74,9 @@ def to_plugin(config: Any) -> Any:
         nms['type'] = nms['type'].rpartition('.')[2]  # a pure-Python config's `type=nms`
 
     custom = settings.get('custom_imports') or dict(allow_failed_imports=False)
-    imports = custom.get('imports') or []
-    imports = [imports] if isinstance(imports, str) else list(imports)
-    if _PLUGIN not in imports:
-        imports.append(_PLUGIN)
+    imports = imported_modules(settings)
+    if PLUGIN not in imports:
+        imports.append(PLUGIN)
     settings['custom_imports'] = {**custom, 'imports': imports}
     return backend.Config(settings, cfg_text=config.text)
 
