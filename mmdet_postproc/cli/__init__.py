@@ -8,6 +8,7 @@ that the other commands work without them.
 from __future__ import annotations
 
 import argparse
+import gc
 import importlib
 import sys
 from collections.abc import Sequence
@@ -19,6 +20,9 @@ COMMANDS = ('demo', 'check', 'tune', 'ensemble')
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    # With torch and mmdet loaded, a full collection takes half a second. Compiling the kernels or
+    # reading a result file would set off one after another.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
     parser = argparse.ArgumentParser(
         prog='mmdet-postproc', description='Fast, tunable post-processing for mmdetection.'
     )

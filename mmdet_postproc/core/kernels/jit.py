@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any, Callable
 
 import numba
-from numba.extending import register_jitable
 
 # numba checks only a kernel's own file for changes, not the files of the functions that it
 # calls. A digest of them all in the cache's file names keeps stale machine code from loading.
 _SOURCES = b''.join(path.read_bytes() for path in sorted(Path(__file__).parent.glob('*.py')))
 _DIGEST = hashlib.sha256(_SOURCES + repr(numba.config.BOUNDSCHECK).encode()).hexdigest()[:10]
+_OPTIONS: dict[str, Any] = dict(error_model='numpy', no_cfunc_wrapper=True)
 
 
 def kernel(function: Callable[..., Any]) -> Any:
@@ -22,7 +22,7 @@ def kernel(function: Callable[..., Any]) -> Any:
     signatures at the same moment can overwrite each other's entry in numba's cache.
     """
     function.__qualname__ += f'_{_DIGEST}'
-    compiled = numba.njit(nogil=True, error_model='numpy', no_cfunc_wrapper=True)(function)
+    compiled = numba.njit(nogil=True, **_OPTIONS)(function)
     try:
         compiled.enable_caching()
     except RuntimeError:
@@ -31,8 +31,13 @@ def kernel(function: Callable[..., Any]) -> Any:
     return compiled
 
 
-#: A function that only kernels call.
-helper: Callable[[Callable[..., Any]], Any] = register_jitable(error_model='numpy')
+#: A function that only kernels may call. With ``register_jitable`` it would be compiled again for
+#: each kind of caller.
+helper: Callable[..., Any] = numba.njit(no_cpython_wrapper=True, **_OPTIONS)
 
 #: A helper that allocates nothing. It skips reference counting, which would dominate short calls.
-leaf: Callable[[Callable[..., Any]], Any] = register_jitable(error_model='numpy', _nrt=False)
+leaf: Callable[..., Any] = numba.njit(no_cpython_wrapper=True, _nrt=False, **_OPTIONS)
+
+#: A helper with one caller, compiled as part of it. For one that links in much other code this
+#: saves seconds in all, as LLVM optimises everything again at each level of calls.
+part: Callable[..., Any] = numba.njit(inline='always', **_OPTIONS)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from .jit import helper, kernel
+from .jit import kernel, part
 from .sorting import score_rank, sort_by
 
 
-@helper
+@part
 def _sort_tie(
     tied: np.ndarray, places: np.ndarray, priors: int, classes: int, keys: np.ndarray
 ) -> None:

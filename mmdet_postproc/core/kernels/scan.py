@@ -10,7 +10,7 @@ from __future__ import annotations
 import numpy as np
 
 from .bars import TINY, Rule, activated, bar_for, bars, fused_score, margin_of
-from .jit import helper, kernel, leaf
+from .jit import helper, kernel, leaf, part
 from .maps import Map, best_classes, factor_at, gather, last_word, map_at, read, split
 from .simd import WORD, lowest_bit, reaching, value_at
 from .sorting import counting, kth_largest, sort_by
@@ -162,7 +162,7 @@ def _grown(array: np.ndarray, size: int) -> np.ndarray:
     return larger
 
 
-@helper
+@part
 def _scan_level(cls: Map, factors: Map, rule: Rule, most: int) -> tuple[np.ndarray, int]:
     """The slots of a level's survivors, and the number of NaNs."""
     words = np.empty((cls.anchors, -(-(cls.cells if cls.planar else cls.size) // WORD)), np.int64)
@@ -180,13 +180,12 @@ def _scan_level(cls: Map, factors: Map, rule: Rule, most: int) -> tuple[np.ndarr
     return own[: state[2]], state[3]
 
 
-@helper
-def _scan_priors(cls: Map, factors: Map, rule: Rule, most: int) -> tuple[np.ndarray, int]:
-    """Like ``_scan_level``, but it ranks each prior by its best class. A prior that stays brings
-    that class, or all of its classes that may pass."""
-    cls_bar, factor_bar, fused_bar = bars(rule, -1.0, margin_of(rule))
-    best, labels, has_nans = best_classes(cls, factors, factor_bar)
-    priors, nans = _scan_level(best, factors, rule, most)
+@part
+def _classes_of(
+    priors: np.ndarray, labels: np.ndarray, cls: Map, factors: Map, rule: Rule, most: int
+) -> np.ndarray:
+    """The slots that these priors bring: the best class in ``labels``, or all that may pass."""
+    cls_bar, _, fused_bar = bars(rule, -1.0, margin_of(rule))
     size = min(len(priors) * (cls.size if rule.all_classes else 1), max(most, 0) + cls.size + 1)
     slots, count = np.empty(size, np.int64), 0
     for index in sort_by(priors, counting(len(priors))):  # neighbours share cache lines
@@ -205,7 +204,7 @@ def _scan_priors(cls: Map, factors: Map, rule: Rule, most: int) -> tuple[np.ndar
         for label in range(cls.size):
             slots[count] = prior * cls.size + label
             count += read(cls, cell, anchor, label) >= bar
-    return slots[:count], nans + has_nans
+    return slots[:count]
 
 
 @kernel
@@ -225,16 +224,18 @@ def scan_image(
     for level in range(levels):
         cls = map_at(layouts, addresses, level, image)
         factors = map_at(layouts, addresses, 2 * levels + level, image)
-        start = starts[level]
+        start, ranked, has_nans = starts[level], cls, False
         if rule.rank_priors:
-            own, skipped = _scan_priors(cls, factors, rule, most - start)
-        else:
-            own, skipped = _scan_level(cls, factors, rule, most - start)
+            factor_bar = bars(rule, -1.0, margin_of(rule))[1]
+            ranked, labels, has_nans = best_classes(cls, factors, factor_bar)
+        own, skipped = _scan_level(ranked, factors, rule, most - start)
+        if rule.rank_priors:
+            own = _classes_of(own, labels, cls, factors, rule, most - start)
         if start + len(own) > len(slots):
             slots = _grown(slots[:start], 2 * start + len(own))
         for i in range(len(own)):
             slots[start + i] = own[i]
-        starts[level + 1], nans = start + len(own), nans + skipped
+        starts[level + 1], nans = start + len(own), nans + skipped + has_nans
     if starts[levels] > most:
         starts, nans = np.zeros(levels + 1, np.int64), -1
     count = starts[levels]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from .jit import helper, kernel, leaf
+from .jit import kernel, leaf, part
 from .limit import for_class, lowest
 from .overlap import IOU, ZERO, Box, area_needed, box_at, overlap
 from .sorting import counting, sort_by
@@ -31,7 +31,7 @@ def _enclosing(box: Box) -> Box:
     )
 
 
-@helper
+@part
 def _cluster(
     boxes: np.ndarray,
     confidence: np.ndarray,
