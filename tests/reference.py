@@ -92,6 +92,16 @@ def wbf(boxes, scores, groups, thresholds):
     return {members[0]: fused(members) for members in clusters}
 
 
+def consensus(boxes, scores, labels, weight):
+    """Every box's new score."""
+    result = []
+    for i, (box, score) in enumerate(zip(boxes, scores)):
+        others = [j for j in np.flatnonzero(labels == labels[i]) if j != i]
+        total = score + sum(scores[j] * max(2 * overlap(box, boxes[j]) - 1, 0) for j in others)
+        result.append(score ** (1 - weight) * (total / (total + 4)) ** weight)
+    return np.array(result)
+
+
 def vote(box, label, boxes, scores, labels, method, min_iou):
     weights = []
     for other, score, other_label in zip(boxes, scores, labels):

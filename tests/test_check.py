@@ -52,11 +52,11 @@ def test_the_lines_for_a_stock_config_make_it_pass(pattern, check):
     lines = output.partition('\n\n')[2]
     assert status == 1
     assert "['json', 'mmdet_postproc']" in lines
-    status, output = check(
-        packaged(pattern), lines, '--cfg-options', 'model.test_cfg.max_per_img=7'
-    )
+    options = 'model.test_cfg.max_per_img=7', 'model.test_cfg.postproc.consensus=0.5'
+    status, output = check(packaged(pattern), lines, '--cfg-options', *options)
     assert status == 0, output
     assert 'max_per_img 7' in output
+    assert 'consensus 0.5' in output
 
 
 def test_a_twin_without_the_import_fails(check):

@@ -37,6 +37,11 @@ METHODS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     'WBF': (dict(type='wbf'), {}),
     'Hard NMS + score voting': ({}, dict(voting='score')),
     'Hard NMS + PAA voting': ({}, dict(voting='paa')),
+    'Consensus + hard NMS': ({}, dict(consensus=0.5)),
+    'Consensus + linear Soft-NMS + PAA voting': (
+        dict(type='soft_nms'),
+        dict(consensus=0.5, voting='paa'),
+    ),
     'Hard NMS, one label': ({}, dict(multi_label=False)),
 }
 DRAWN = (

@@ -41,6 +41,7 @@ def _stages(stages: Stages) -> Iterator[tuple[str, str]]:
     name, exponents, _ = stages.fusion
     yield 'fusion', name + (': cls^{:g} * factor^{:g}'.format(*exponents) if exponents else '')
     yield 'min_bbox_size', _value(stages.min_bbox_size)
+    yield 'consensus', _value(stages.consensus or None)
     nms = stages.suppression
     if nms is None:
         yield 'nms', 'none'

@@ -1,7 +1,8 @@
 """The order of the stages that follow decoding. Heads, TTA, the tuner and ensembles all run this.
 
-fuse -> drop non-finite -> min_bbox_size -> suppress -> vote -> conf_thr -> max_per_class ->
-max_per_img. Voting moves boxes and leaves scores alone, so it runs last, on the fewest boxes.
+fuse -> drop non-finite -> min_bbox_size -> consensus -> suppress -> vote -> conf_thr ->
+max_per_class -> max_per_img. Voting moves boxes and leaves scores alone, so it runs last, on the
+fewest boxes.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from .candidates import MAX_CANDIDATES, Candidates, Detections, log_non_finite_o
 from .fuse import fuse
 from .kernels.limit import usable_rows
 from .options.settings import Stages
-from .suppress import suppress, voted
+from .suppress import rescored, suppress, voted
 
 
 def run(
@@ -31,6 +32,8 @@ def run(
     has an entry for each of ``candidates.sources``. ``device`` is where mmcv's own methods run.
     """
     found, usable = _usable(candidates, stages)
+    if stages.consensus and len(usable):
+        found = found._replace(scores=rescored(found, stages.consensus))
     if not with_nms or len(usable) == 0:
         return Detections(found.boxes, found.scores, found.labels, usable)
     _check_labels(found.labels, stages.label_bound)

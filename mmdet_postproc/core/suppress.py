@@ -1,4 +1,4 @@
-"""Suppression by any method, the limits on its output, and voting."""
+"""The stages that compare boxes: consensus, suppression with its limits, and voting."""
 
 from __future__ import annotations
 
@@ -8,12 +8,22 @@ import numpy as np
 
 from ..errors import InputError, OptionError
 from .candidates import Candidates, as_array
-from .kernels import greedy, limit, matrix, vote, wbf
+from .fuse import power_product
+from .kernels import consensus, greedy, limit, matrix, vote, wbf
 from .kernels.overlap import METRICS
 from .options.settings import UNLIMITED, Stages, Suppression, Voting
 
 #: The most pairs of overlapping boxes that one stage may look at: a few seconds' work.
 MAX_PAIRS = 1_000_000_000
+
+
+def rescored(found: Candidates, weight: float) -> np.ndarray:
+    """score^(1 - weight) * support^weight."""
+    _require_upright(found, 'consensus')
+    scores, budget = np.maximum(found.scores, 0), _budget()
+    support = consensus.support(found.boxes, scores, found.labels, budget)
+    _check(budget)
+    return power_product(scores, support, (1 - weight, weight))
 
 
 def suppress(
@@ -134,7 +144,7 @@ def _require_upright(found: Candidates, option: str) -> None:
     if found.boxes.shape[1] != 4:
         raise OptionError(
             f'{option} needs upright boxes of 4 numbers, and these have {found.boxes.shape[1]}. '
-            "Suppress them with one of mmcv's types, such as 'nms_rotated', or a registered one"
+            "They take only mmcv's nms types, such as 'nms_rotated', or a registered one"
         )
 
 

@@ -98,6 +98,7 @@ class Probe:
         cheap = changed(
             values.section('test_cfg', own),
             dict(type='nms', iou_threshold=1.0),
+            consensus=None,
             voting='none',
             voting_iou=None,
         )

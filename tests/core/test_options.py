@@ -56,6 +56,8 @@ def own(**keys):
         (own(fusion='power', exponents=(0, 0)), 'above 0'),
         (own(fusion='power', exponents=(-1, 1)), 'from 0'),
         (own(multi_label='no'), 'True or False'),
+        (own(consensus=2), 'consensus=2.*from 0 to 1'),
+        (own(consensus=True), 'consensus=True'),
         (own(voting_iou=0.5), 'needs voting'),
         (own(conf_thr=[0.1, 0.2]), '2 entries, but there are 3 classes'),
         (own(conf_thr={3: 0.1}), 'from 0 to 2'),

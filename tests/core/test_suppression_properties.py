@@ -7,7 +7,8 @@ from bench.scenes import clustered_boxes
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mmdet_postproc.core import pipeline
+from mmdet_postproc import InputError
+from mmdet_postproc.core import pipeline, suppress
 from mmdet_postproc.core.candidates import Candidates
 from mmdet_postproc.core.options import HeadTraits, parse
 
@@ -123,6 +124,30 @@ def test_voting(found, method, min_iou, kind):
     for box, before, label in zip(result.boxes, plain.boxes, plain.labels):
         expected = reference.vote(before, label, *found[:3], method, min_iou)
         np.testing.assert_allclose(box, expected, rtol=1e-5, atol=1e-5)
+
+
+@given(scenes(), fractions, groupings())
+def test_consensus(found, weight, grouping):
+    every = run(found, None, dict(consensus=weight))
+    rescored = found._replace(scores=every.scores[np.argsort(every.rows)])
+    np.testing.assert_allclose(rescored.scores, reference.consensus(*found[:3], weight), rtol=1e-5)
+    # The later stages see only the new scores, and groups of classes do not share support.
+    nms, later = dict(grouping[0], type='soft_nms'), dict(grouping[1], voting='paa')
+    result = run(found, nms, dict(later, consensus=weight))
+    assert all(map(np.array_equal, result, run(rescored, nms, later)))
+
+
+def test_consensus_takes_a_negative_score_for_zero():
+    found = Candidates(np.float32([[0, 0, 9, 9]] * 2), np.float32([1, -1]), np.zeros(2, np.int64))
+    assert run(found, None, dict(consensus=0.5)).scores.tolist() == pytest.approx([0.2**0.5, 0])
+
+
+def test_consensus_looks_at_few_pairs_and_refuses_too_many(monkeypatch):
+    found = Candidates(*clustered_boxes(50_000, 0))
+    monkeypatch.setattr(suppress, 'MAX_PAIRS', 60 * len(found.scores))
+    assert len(run(found, None, dict(consensus=1)).scores) == 999
+    with pytest.raises(InputError, match='pairs of overlapping boxes'):
+        run(found._replace(boxes=found.boxes[[0] * 50_000]), None, dict(consensus=1))
 
 
 @given(scenes(), limits)

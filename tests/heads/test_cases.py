@@ -100,6 +100,13 @@ CASES = {
         dict(own(max_per_class=1), max_per_img=2),
         [0.9, 0.5],
     ),
+    # The pair agrees by 2 * 0.9 - 1, so its best has 1.54 / 5.54, and the lone box 0.95 / 4.95.
+    'consensus puts agreement first': ([*NEAR, (B, 0, 0.95, 1)], own(consensus=1), [0.278, 0.1919]),
+    'conf_thr tests the score after consensus': (
+        [*NEAR, (B, 0, 0.95, 1)],
+        own(consensus=0.5, conf_thr=0.5),
+        [0.5002],
+    ),
     'a full class still suppresses': (
         [(A, 0, 0.9, 1), (B, 0, 0.8, 1), (B, 1, 0.7, 1)],
         dict(hard(class_agnostic=True), **own(max_per_class=1)),

@@ -62,6 +62,11 @@ def test_soft_nms_decays_once(tta_cfg):
     assert scores([NEAR, NEAR], tta_cfg, nms=SOFT) == [0.9, 0.08]
 
 
+@pytest.mark.parametrize('tta_cfg', [None, dict(nms=NMS), dict(nms=WBF)])
+def test_consensus_counts_once_and_within_each_view(tta_cfg):
+    assert scores([NEAR, NEAR], tta_cfg, postproc=dict(consensus=1)) == [0.278]
+
+
 def test_classes_that_suppress_each_other_do_so_across_views():
     views = [[(A, 0, 0.9, 1)], [(A, 1, 0.8, 1)]]
     assert scores(views, dict(nms=NMS), nms=dict(NMS, class_agnostic=True)) == [0.9]

@@ -7,6 +7,7 @@ import pickle
 
 import numpy as np
 import pytest
+import reference
 import torch
 from bench import zoo
 from bench.heads import mapped
@@ -145,6 +146,16 @@ def test_every_method_gives_what_the_function_does(name, kind):
         dets, keep = mmdet_postproc.ops.batched_nms(*found, nms)
         expected.append(zoo.Result(dets[:20, :4], dets[:20, 4], found.labels[keep[:20]]))
     assert_same(with_cfg(name, score_thr=0.05, nms=nms, max_per_img=20, postproc=plain), expected)
+
+
+@every_head
+def test_consensus_rescores_the_candidates_once(name):
+    cfg, expected = dict(score_thr=0.2, nms_pre=20, nms=None, max_per_img=-1), []
+    for boxes, scores, labels in with_cfg(name, postproc=dict(voting=None), **cfg):
+        rescored = reference.consensus(boxes, scores, labels, 0.5)
+        best = np.argsort(-rescored)
+        expected.append(zoo.Result(boxes[best], rescored[best], labels[best]))
+    assert_same(with_cfg(name, postproc=dict(voting=None, consensus=0.5), **cfg), expected)
 
 
 @every_head

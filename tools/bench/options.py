@@ -33,6 +33,7 @@ _CASES: dict[str, tuple[Any, dict[str, Any]]] = {
     **{f'Matrix NMS, {k}': (dict(type='matrix_nms', kernel=k), {}) for k in ('linear', 'gaussian')},
     'wbf': (dict(type='wbf'), {}),
     **{f'voting={kind}': (_HARD, dict(voting=kind)) for kind in ('score', 'paa')},
+    'consensus': (_HARD, dict(consensus=0.5)),
     'conf_thr, max_per_class': (_HARD, dict(conf_thr=0.1, max_per_class=2)),
     'sqrt, both on fused': (_HARD, dict(fusion='sqrt', threshold_on='fused', topk_on='fused')),
     'power': (_HARD, dict(fusion='power', exponents=(1.4, 0.6))),

@@ -29,7 +29,7 @@ CFG_KEYS = ('score_thr', 'nms_pre', 'min_bbox_size', 'nms', 'max_per_img', 'post
 #: The keys of ``postproc`` that apply to boxes from anywhere, such as merged views.
 BOX_KEYS = ('conf_thr', 'max_per_class', 'class_groups', 'voting', 'voting_iou', 'class_names')
 POSTPROC_KEYS = (
-    *('fusion', 'exponents', 'threshold_on', 'topk_on', 'multi_label', 'extra_fields'),
+    *('fusion', 'exponents', 'threshold_on', 'topk_on', 'multi_label', 'consensus', 'extra_fields'),
     *BOX_KEYS,
 )
 EXTRA_FIELDS = ('class_scores', 'prior_inds', 'levels')
@@ -72,6 +72,7 @@ def parse_stages(cfg: Mapping[str, Any], head: HeadTraits, key: str) -> Stages:
     return Stages(
         fusion=_fusion(own_key, own, head),
         min_bbox_size=_min_size(f'{key}.min_bbox_size', cfg.get('min_bbox_size'), head),
+        consensus=values.fraction(f'{own_key}.consensus', _or(own.get('consensus'), 0)),
         suppression=suppression,
         class_groups=groups,
         voting=_voting(own_key, own, head),

@@ -92,6 +92,8 @@ class Stages:
 
     fusion: Fusion = field(default_factory=Fusion)
     min_bbox_size: float | None = None
+    #: How much a score follows the support of the box's neighbours, from 0 to 1.
+    consensus: float = 0.0
     suppression: Suppression | None = None
     #: The group of each class, or None where each class is its own.
     class_groups: np.ndarray | None = None
