@@ -1,14 +1,15 @@
-"""The search for mAP: fusion exponents, the suppression method, and voting.
+"""The search for mAP: the suppression method, consensus, fusion exponents and voting.
 
-A grid of methods by exponents comes first. From its best cell the search climbs: it takes the best
-change of the voting, of the exponents' sum, or to a neighbouring cell, until none gains.
+A grid of methods by consensus comes first. From its best cell the search climbs: it takes the best
+value of one parameter after another, until none gains.
 """
 
 from __future__ import annotations
 
-import itertools
+import os
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Tuple
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,20 +20,30 @@ from .result import Axis, Cell, Grid
 from .thresholds import other_method
 from .trials import Setting, Trials, changed, selects_by_fusion
 
+_CONSENSUS = (0.0, 0.25, 0.5, 0.75, 1.0)
+# The grid uses the first share, scale and voting, which did well on validation splits. Which method
+# is best depends on the voting, so a grid without any would start the climb on the wrong hill.
 #: b / (a + b) of cls^a * factor^b.
-_FACTOR_SHARES = (0.0, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7)
+_FACTOR_SHARES = (0.4, 0.0, 0.2, 0.3, 0.5, 0.6, 0.7, 0.85, 1.0)
 #: a + b, as a multiple of the usual. It changes no ranking, but how much a decay or a vote weighs.
 _SCALES = (1.0, 0.5, 1.5, 2.0)
+_VOTING = (('paa', 0.01), ('none', None), *(('score', iou) for iou in (0.6, 0.7, 0.8, 0.9)))
 _SIGMAS = (0.1, 0.2, 0.3, 0.5, 0.8)
 _MATRIX_SIGMAS = (2.0, 4.0, 8.0)
-#: The grid uses the first, which gained the most on validation splits. Which method is best depends
-#: on the voting, so a grid without any starts the climb on the wrong hill.
-_VOTING = (('paa', 0.01), ('none', None), *(('score', iou) for iou in (0.6, 0.7, 0.8, 0.9)))
 # Higher exponents shrink the scores, and mmcv's floor of 0.001 would cut recall that mAP rewards.
 _MIN_SCORE = 1e-6
+#: Each thread holds the detections of all images, and the work between kernels takes the GIL.
+_MOST_THREADS = 4
 
-#: An index into each axis: method, factor share, voting, scale.
-Point = Tuple[int, ...]
+
+class _Point(NamedTuple):
+    """An index into each parameter's values, in the order in which a climb tries them."""
+
+    share: int = 0
+    voting: int = 0
+    scale: int = 0
+    consensus: int = 0
+    method: int = 0
 
 
 class _Method(NamedTuple):
@@ -69,47 +80,62 @@ class _Space:
         self._trials, self._objective, self._folds = trials, objective, folds
         self._free = not selects_by_fusion(trials.options)
         self.methods = _methods(plan.nms_iou)
-        self.shares = _FACTOR_SHARES if self._free and trials.traits.has_factor else (0.0,)
-        self.shape = len(self.methods), len(self.shares), len(_VOTING), len(_SCALES) ** self._free
-        self.cells: dict[Point, Cell] = {}
-        self._merits: dict[Point, list[float]] = {}
+        self._shares = _FACTOR_SHARES if self._free and trials.traits.has_factor else (0.0,)
+        scales = _SCALES if self._free else _SCALES[:1]
+        self._sizes = _Point(*map(len, (self._shares, _VOTING, scales, _CONSENSUS, self.methods)))
+        self.cells: dict[_Point, Cell] = {}
+        self._merits: dict[_Point, list[float]] = {}
 
-    def exponents(self, share: int, scale: int) -> tuple[float, float]:
-        total = _SCALES[scale] * (2 if self._trials.traits.has_factor else 1)
-        return round(total * (1 - self.shares[share]), 6), round(total * self.shares[share], 6)
+    def best(self, points: Sequence[_Point], fit: int) -> _Point:
+        """The first wins a tie."""
+        new = [point for point in dict.fromkeys(points) if point not in self.cells]
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
+            for point, scored in zip(new, pool.map(self._score, new)):
+                self.cells[point], self._merits[point] = scored
+        return max(points, key=lambda point: self._merits[point][fit])
 
-    def merit(self, point: Point, fit: int) -> float:
-        if point not in self.cells:
-            self._score(point)
-        return self._merits[point][fit]
+    def climb(self, point: _Point, fit: int) -> _Point:
+        before = None
+        while point != before:
+            before = point
+            for axis, size in self._sizes._asdict().items():
+                line = [point._replace(**{axis: index}) for index in range(size)]
+                point = self.best([point, *line], fit)
+        return point
 
-    def best(self, points: Sequence[Point], fit: int) -> Point:
-        return points[int(np.argmax([self.merit(point, fit) for point in points]))]
+    def _setting(self, point: _Point) -> Setting:
+        trials, method = self._trials, self.methods[point.method]
+        voting, iou = _VOTING[point.voting]
+        setting = changed(
+            trials.start,
+            other_method(trials, **method.others, **{method.key: method.value}),
+            conf_thr=None,
+            consensus=_CONSENSUS[point.consensus] or None,
+            voting=voting,
+            voting_iou=iou,
+        )
+        if not self._free:
+            return setting
+        total = _SCALES[point.scale] * (2 if trials.traits.has_factor else 1)
+        b = total * self._shares[point.share]
+        return changed(setting, fusion='power', exponents=(round(total - b, 6), round(b, 6)))
 
-    def climb(self, point: Point, fit: int) -> Point:
-        while True:
-            moves = [
-                (*point[:axis], index, *point[axis + 1 :])
-                for axis, size in enumerate(self.shape)
-                for index in range(size)
-                if axis > 1 or abs(index - point[axis]) == 1
-            ]
-            before, point = point, self.best([point, *moves], fit)
-            if point == before:
-                return point
-
-    def _score(self, point: Point) -> None:
-        trials, method, (voting, iou) = self._trials, self.methods[point[0]], _VOTING[point[2]]
-        nms = other_method(trials, **method.others, **{method.key: method.value})
-        setting = changed(trials.start, nms, conf_thr=None, voting=voting, voting_iou=iou)
-        if self._free:
-            setting = changed(setting, fusion='power', exponents=self.exponents(point[1], point[3]))
+    def _score(self, point: _Point) -> tuple[Cell, list[float]]:
+        """The cell on all images, and its merit for each fit."""
+        trials, setting = self._trials, self._setting(point)
         score = self._objective.scorer(trials, trials.outcome(setting, coco=True))
         by_fit = [score(seen) for seen in self._folds.training]
-        self._merits[point] = [merit for merit, _ in by_fit]
         a, b = trials.stages(setting).fusion.exponents or (None, None)
-        fields = dict(method=str(method), cls_exponent=a, factor_exponent=b)
-        self.cells[point] = Cell(setting, *by_fit[-1], dict(fields, voting=voting, voting_iou=iou))
+        voting, iou = _VOTING[point.voting]
+        fields = dict(
+            method=str(self.methods[point.method]),
+            cls_exponent=a,
+            factor_exponent=b,
+            voting=voting,
+            voting_iou=iou,
+            consensus=_CONSENSUS[point.consensus],
+        )
+        return Cell(setting, *by_fit[-1], fields), [merit for merit, _ in by_fit]
 
 
 def search_methods(
@@ -117,16 +143,12 @@ def search_methods(
 ) -> tuple[Grid, dict[str, list[Setting]]]:
     """The grid, and for each step the setting of each fit."""
     space = _Space(trials, objective, plan, folds)
-    methods, shares, votings, _ = map(range, space.shape)
-    if len(shares) > 1:
-        labels = ['{:g}, {:g}'.format(*space.exponents(share, 0)) for share in shares]
-        columns, votings = (
-            Axis('exponents of class score and factor, with PAA voting', labels),
-            range(1),
-        )
-    else:
-        columns = Axis('voting', [f'{name} {iou or ""}'.strip() for name, iou in _VOTING])
-    points: list[Point] = list(itertools.product(methods, shares, votings, [0]))
+    rows = Axis('method', list(map(str, space.methods)))
+    columns = Axis('consensus, with PAA voting', [f'{weight:g}' for weight in _CONSENSUS])
+    points = [
+        _Point(method=row, consensus=column)
+        for row, column in np.ndindex(len(rows.labels), len(columns.labels))
+    ]
 
     fits = range(len(folds.training))
     on_grid = [space.best(points, fit) for fit in fits]
@@ -134,13 +156,10 @@ def search_methods(
     # The fit on all images holds none out, so it may also use what the others have tried.
     climbed.append(space.climb(space.best(list(space.cells), fits[-1]), fits[-1]))
 
-    method, share = space.methods[on_grid[-1][0]], on_grid[-1][1]
-    edges = []
-    if len(method.tried) > 1 and method.value in (method.tried[0], method.tried[-1]):
-        edges.append(str(method))
-    if share and share == shares[-1]:  # no exponent lies below the other end, 0
-        edges.append(f'exponents {columns.labels[share]}')
-    rows = Axis('method', list(map(str, space.methods)))
-    grid = Grid(rows, columns, list(space.cells.values()), points.index(on_grid[-1]), edges)
+    # Consensus has no edge: its values span its whole range.
+    method = space.methods[on_grid[-1].method]
+    on_edge = len(method.tried) > 1 and method.value in (method.tried[0], method.tried[-1])
+    cells, edges = list(space.cells.values()), [str(method)] if on_edge else []
+    grid = Grid(rows, columns, cells, points.index(on_grid[-1]), edges)
     steps = {'grid': on_grid, 'refined': climbed}
     return grid, {name: [space.cells[p].test_cfg for p in best] for name, best in steps.items()}

@@ -373,20 +373,22 @@ def test_the_manuals_example(config, again, monkeypatch):
     assert len(names['detections']) == IMAGES
 
 
-def test_bccd_gains_on_the_test_split(assets, mmdet_test, tmp_path, monkeypatch):
+@pytest.mark.parametrize('name, gain', [('fcos_r18_bccd', 0.012), ('atss_r18_bccd', 0.006)])
+def test_bccd_gains_on_the_test_split(assets, mmdet_test, tmp_path, monkeypatch, name, gain):
     monkeypatch.chdir(assets)
-    config, checkpoint = f'configs/{runtime.NAME}/fcos_r18_bccd.py', 'weights/fcos_r18_bccd.pth'
+    config, checkpoint = f'configs/{runtime.NAME}/{name}.py', f'weights/{name}.pth'
     result = tune(config, checkpoint, tmp_path, Plan('map'), progress=False)
     assert result.trials.images == 87
     stock, tuned = (mmdet_test(each, checkpoint) for each in (config, tmp_path / 'tuned.py'))
-    assert tuned - stock > (0.0105 if runtime.NAME == 'mmdet2' else 0.012)  # mmdet 2 gains 0.0119
+    assert tuned - stock > gain
 
 
 def test_a_cell_of_a_head_that_selects_by_fused_score(assets, mmdet_test, tmp_path, monkeypatch):
     monkeypatch.chdir(assets)
     config, checkpoint = f'configs/{runtime.NAME}/yolox_nano_coco.py', 'weights/yolox_nano_coco.pth'
     result = tune(config, checkpoint, tmp_path, Plan('map', nms_iou=[0.6]), progress=False)
-    cell = next(cell for cell in result.grid.cells if cell.fields['method'] == 'WBF IoU 0.6')
+    wanted = dict(method='WBF IoU 0.6', consensus=0.5)
+    cell = next(cell for cell in result.grid.cells if wanted.items() <= cell.fields.items())
     settings = runtime.plain(runtime.load_config(tmp_path / 'tuned.py'))
     settings['model']['test_cfg'] = cell.test_cfg
     (tmp_path / 'cell.py').write_text(outputs.config_text(settings))

@@ -3,6 +3,7 @@
 import csv
 import itertools
 import json
+import os
 from html.parser import HTMLParser
 
 import numpy as np
@@ -274,6 +275,24 @@ def test_no_detections_at_all(tmp_path):
         result = search(trials, Plan(name))
         assert result.kept_start
         assert result.after.losses['no_box'] == 5
+
+
+def test_the_map_search_finds_consensus_where_only_agreement_tells(tmp_path):
+    """Lone ghosts score above and below the object, on which three boxes agree."""
+    found = [(square(1), 0, 0.9), *[(square(0), 0, 0.5)] * 3, (square(2), 0, 0.4)]
+    trials = trials_of(tmp_path, [image(found, [(square(0), 0, OBJECT)])] * 5)
+    result = search(trials, Plan('map', nms_iou=[0.5]))
+    assert (result.before.mean_ap, result.after.mean_ap) == pytest.approx((0.5, 1))
+    assert result.test_cfg['postproc']['consensus'] == 0.75  # the least that puts the object first
+
+
+def test_the_map_search_is_the_same_on_any_number_of_threads(trials, monkeypatch):
+    def searched(cores):
+        monkeypatch.setattr(os, 'cpu_count', lambda: cores)
+        result = search(trials, Plan('map', nms_iou=[0.5], folds=2))
+        return result.steps, [(cell.test_cfg, cell.score) for cell in result.grid.cells]
+
+    assert searched(1) == searched(4)
 
 
 def test_the_map_search_leaves_a_fusion_that_selects(trials):
