@@ -37,7 +37,3 @@ helper: Callable[..., Any] = numba.njit(no_cpython_wrapper=True, **_OPTIONS)
 
 #: A helper that allocates nothing. It skips reference counting, which would dominate short calls.
 leaf: Callable[..., Any] = numba.njit(no_cpython_wrapper=True, _nrt=False, **_OPTIONS)
-
-#: A helper with one caller, compiled as part of it. For one that links in much other code this
-#: saves seconds in all, as LLVM optimises everything again at each level of calls.
-part: Callable[..., Any] = numba.njit(inline='always', **_OPTIONS)

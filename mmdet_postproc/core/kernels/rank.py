@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from .jit import kernel, part
+from .jit import helper, kernel
 from .sorting import score_rank, sort_by
 
 
-@part
+@helper
 def _sort_tie(
     tied: np.ndarray, places: np.ndarray, priors: int, classes: int, keys: np.ndarray
 ) -> None:

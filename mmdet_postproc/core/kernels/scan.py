@@ -10,7 +10,7 @@ from __future__ import annotations
 import numpy as np
 
 from .bars import TINY, Rule, activated, bar_for, bars, fused_score, margin_of
-from .jit import helper, kernel, leaf, part
+from .jit import helper, kernel, leaf
 from .maps import Map, best_classes, factor_at, gather, last_word, map_at, read, split
 from .simd import WORD, lowest_bit, reaching, value_at
 from .sorting import counting, kth_largest, sort_by
@@ -162,7 +162,7 @@ def _grown(array: np.ndarray, size: int) -> np.ndarray:
     return larger
 
 
-@part
+@helper
 def _scan_level(cls: Map, factors: Map, rule: Rule, most: int) -> tuple[np.ndarray, int]:
     """The slots of a level's survivors, and the number of NaNs."""
     words = np.empty((cls.anchors, -(-(cls.cells if cls.planar else cls.size) // WORD)), np.int64)
@@ -180,7 +180,7 @@ def _scan_level(cls: Map, factors: Map, rule: Rule, most: int) -> tuple[np.ndarr
     return own[: state[2]], state[3]
 
 
-@part
+@helper
 def _classes_of(
     priors: np.ndarray, labels: np.ndarray, cls: Map, factors: Map, rule: Rule, most: int
 ) -> np.ndarray:

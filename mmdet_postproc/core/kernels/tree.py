@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .jit import helper, leaf, part
+from .jit import helper, leaf
 from .overlap import Box, box_at
 from .simd import FAN, lowest_bit, overlapping
 from .sorting import counting, kth_largest, sort_by
@@ -83,7 +83,7 @@ def _fill(tree: Tree, boxes: np.ndarray, groups: np.ndarray) -> None:
         base, count = parent(base), (count + FAN - 1) // FAN
 
 
-@part
+@helper
 def _curve(boxes: np.ndarray) -> np.ndarray:
     """The place of each box's centre on a Z-order curve."""
     count = len(boxes)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from .jit import kernel, leaf, part
+from .jit import kernel, leaf
 from .limit import for_class, lowest
 from .overlap import IOU, ZERO, Box, area_needed, box_at, overlap
 from .sorting import counting, sort_by
-from .tree import build, move, search, wake
+from .tree import Tree, build, move, search, wake
 
 AVG, MAX, BOX_AND_MODEL_AVG, ABSENT_MODEL_AWARE_AVG = range(4)
 CONF_TYPES = {
@@ -31,28 +31,23 @@ def _enclosing(box: Box) -> Box:
     )
 
 
-@part
+@leaf
 def _cluster(
-    boxes: np.ndarray,
-    confidence: np.ndarray,
+    tree: Tree,
+    order: np.ndarray,
+    keys: np.ndarray,
     labels: np.ndarray,
-    groups: np.ndarray,
-    budget: np.ndarray,
     thresholds: np.ndarray,
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return the index of each box's leader, and at each leader's index the fused box."""
-    count, least = len(boxes), lowest(thresholds)
-    rough, keys = np.empty((count, 4), np.float32), np.empty(count, np.int64)
-    bits = confidence.view(np.int64)
-    for i in range(count):
-        rough[i, 0], rough[i, 1], rough[i, 2], rough[i, 3] = _enclosing(box_at(boxes, i))
-        keys[i] = -(bits[i] & (2**63 - 1))  # floats from 0 up order as their bits do
-    tree = build(rough, groups, budget, count)
-    leaders, fused, mass = counting(count), boxes.copy(), confidence.copy()
-    for index in sort_by(keys, counting(count)):
-        position, box = tree.positions[index], box_at(boxes, index)
+    fused: np.ndarray,
+    mass: np.ndarray,
+    leaders: np.ndarray,
+) -> None:
+    """Let each box join a leader. It starts as its own, with its own ``fused`` box and ``mass``."""
+    least = lowest(thresholds)
+    for index in order:
+        position, box = tree.positions[index], box_at(fused, index)
         needed = area_needed(box, least, IOU, ZERO)
-        start, stop = search(tree, position, box_at(rough, index), ZERO, needed)
+        start, stop = search(tree, position, _enclosing(box), ZERO, needed)
         leader, best = -1, for_class(thresholds, labels, index)
         for i in range(start, stop):
             other = tree.order[tree.found[i]]
@@ -64,13 +59,12 @@ def _cluster(
             wake(tree, position)
             continue
         leaders[index] = leader
-        mass[leader] += confidence[index]
-        if confidence[index] > 0:
-            share = confidence[index] / mass[leader]
+        mass[leader] += mass[index]
+        if mass[index] > 0:
+            share = mass[index] / mass[leader]
             for column in range(4):
-                fused[leader, column] += share * (boxes[index, column] - fused[leader, column])
+                fused[leader, column] += share * (box[column] - fused[leader, column])
             move(tree, tree.positions[leader], _enclosing(box_at(fused, leader)))
-    return leaders, fused
 
 
 @kernel
@@ -91,10 +85,15 @@ def fuse_boxes(
     ``sources`` names the model or view of each box, as an index into ``weights``.
     """
     count = len(scores)
-    confidence = np.empty(count, np.float64)
+    confidence, rough = np.empty(count, np.float64), np.empty((count, 4), np.float32)
+    keys, bits = np.empty(count, np.int64), confidence.view(np.int64)
     for i in range(count):
         confidence[i] = scores[i] * weights[sources[i]]
-    leaders, fused = _cluster(boxes, confidence, labels, groups, budget, thresholds)
+        keys[i] = -(bits[i] & (2**63 - 1))  # floats from 0 up order as their bits do
+        rough[i, 0], rough[i, 1], rough[i, 2], rough[i, 3] = _enclosing(box_at(boxes, i))
+    tree, order = build(rough, groups, budget, count), sort_by(keys, counting(count))
+    leaders, fused = counting(count), boxes.copy()
+    _cluster(tree, order, keys, labels, thresholds, fused, confidence.copy(), leaders)
     all_weight = top_weight = 0.0
     for weight in weights:
         all_weight, top_weight = all_weight + weight, max(top_weight, weight)
