@@ -6,8 +6,9 @@ value of one parameter after another, until none gains.
 
 from __future__ import annotations
 
+import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from .objectives import Objective
 from .plan import Plan
 from .result import Axis, Cell, Grid
 from .thresholds import other_method
-from .trials import Setting, Trials, changed, selects_by_fusion
+from .trials import Outcome, Setting, Trials, changed, selects_by_fusion
 
 _CONSENSUS = (0.0, 0.25, 0.5, 0.75, 1.0)
 # The grid uses the first share, scale and voting, which did well on validation splits. Which method
@@ -32,8 +33,9 @@ _SIGMAS = (0.1, 0.2, 0.3, 0.5, 0.8)
 _MATRIX_SIGMAS = (2.0, 4.0, 8.0)
 # Higher exponents shrink the scores, and mmcv's floor of 0.001 would cut recall that mAP rewards.
 _MIN_SCORE = 1e-6
-#: Each thread holds the detections of all images, and the work between kernels takes the GIL.
-_MOST_THREADS = 4
+_MOST_THREADS = 4  # the work between kernels takes the GIL
+#: Settings that are scored at once hold their detections: together, those of this many images.
+_IMAGES_AT_ONCE = 100_000
 
 
 class _Point(NamedTuple):
@@ -44,6 +46,15 @@ class _Point(NamedTuple):
     scale: int = 0
     consensus: int = 0
     method: int = 0
+
+
+def _batches(points: Sequence[_Point], size: int) -> Iterator[list[_Point]]:
+    """Up to ``size`` points at a time that score the candidates in the same way."""
+    alike: dict[_Point, list[_Point]] = {}
+    for point in points:
+        alike.setdefault(point._replace(method=0, voting=0), []).append(point)
+    for group in alike.values():
+        yield from (group[start : start + size] for start in range(0, len(group), size))
 
 
 class _Method(NamedTuple):
@@ -89,9 +100,13 @@ class _Space:
     def best(self, points: Sequence[_Point], fit: int) -> _Point:
         """The first wins a tie."""
         new = [point for point in dict.fromkeys(points) if point not in self.cells]
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
-            for point, scored in zip(new, pool.map(self._score, new)):
-                self.cells[point], self._merits[point] = scored
+        at_once = max(_IMAGES_AT_ONCE // self._trials.images, 1)
+        threads = min(os.cpu_count() or 1, _MOST_THREADS, at_once)
+        batches = _batches(new, min(at_once // threads, -(-len(new) // threads)))
+        with ThreadPoolExecutor(threads) as pool:
+            scored = dict(itertools.chain.from_iterable(pool.map(self._score, batches)))
+        for point in new:
+            self.cells[point], self._merits[point] = scored[point]
         return max(points, key=lambda point: self._merits[point][fit])
 
     def climb(self, point: _Point, fit: int) -> _Point:
@@ -120,12 +135,16 @@ class _Space:
         b = total * self._shares[point.share]
         return changed(setting, fusion='power', exponents=(round(total - b, 6), round(b, 6)))
 
-    def _score(self, point: _Point) -> tuple[Cell, list[float]]:
+    def _score(self, batch: Sequence[_Point]) -> list[tuple[_Point, tuple[Cell, list[float]]]]:
+        settings = list(map(self._setting, batch))
+        outcomes = self._trials.outcomes(settings, coco=True)
+        return list(zip(batch, map(self._cell, batch, settings, outcomes)))
+
+    def _cell(self, point: _Point, setting: Setting, outcome: Outcome) -> tuple[Cell, list[float]]:
         """The cell on all images, and its merit for each fit."""
-        trials, setting = self._trials, self._setting(point)
-        score = self._objective.scorer(trials, trials.outcome(setting, coco=True))
+        score = self._objective.scorer(self._trials, outcome)
         by_fit = [score(seen) for seen in self._folds.training]
-        a, b = trials.stages(setting).fusion.exponents or (None, None)
+        a, b = self._trials.stages(setting).fusion.exponents or (None, None)
         voting, iou = _VOTING[point.voting]
         fields = dict(
             method=str(self.methods[point.method]),

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Callable, Dict, NamedTuple
 
 import numpy as np
 
 from ..core import pipeline
-from ..core.candidates import Detections
+from ..core.candidates import Candidates, Detections
 from ..core.options import HeadTraits, Options, Stages, parse, values
-from ..core.options.settings import UNLIMITED
+from ..core.options.settings import UNLIMITED, Fusion
 from ..runtime.common import CROWD, OBJECT
 from . import kernels
 from .kernels import OBJECTS
@@ -104,8 +105,23 @@ class Trials:
         """Each image under the setting of its fold."""
         stages = [self.stages(setting) for setting in settings]
         runs = self.run([stages[fold] for fold in folds.tolist()])
-        parts = [self.match(shard, found, coco)[0] for shard, found in runs]
-        return Outcome._make(map(np.concatenate, zip(*parts)))
+        return _joined([self.match(shard, found, coco)[0] for shard, found in runs])
+
+    def outcomes(self, settings: Sequence[Setting], coco: bool = False) -> list[Outcome]:
+        """Those of settings that differ only from suppression on. The stages before run once."""
+        stages = [self.stages(setting) for setting in settings]
+        later = [replace(each, fusion=Fusion(), consensus=0.0) for each in stages]
+        parts: list[list[Outcome]] = [[] for _ in settings]
+        for shard in self.store:
+            ready = [
+                Candidates(*pipeline.run(found, stages[0], with_nms=False)[:3])
+                for found in shard.candidates
+            ]
+            for own, each in zip(parts, later):
+                own.append(self.match(shard, [pipeline.run(f, each) for f in ready], coco)[0])
+        for _ in settings:
+            self.after_pass()
+        return list(map(_joined, parts))
 
     def match(
         self, shard: Shard, found: Sequence[Detections], coco: bool = False
@@ -152,6 +168,10 @@ class Trials:
         counts = counts.reshape(-1, self.classes, 4)[:0:-1].cumsum(0)[::-1]
         counts[..., OBJECTS] = self.objects(weights)
         return counts
+
+
+def _joined(parts: Sequence[Outcome]) -> Outcome:
+    return Outcome._make(map(np.concatenate, zip(*parts)))
 
 
 def _owners(starts: np.ndarray) -> np.ndarray:

@@ -14,7 +14,7 @@ from mmdet_postproc import InputError, OptionError
 from mmdet_postproc.core.candidates import Candidates
 from mmdet_postproc.core.options import HeadTraits
 from mmdet_postproc.runtime.common import ANY_CLASS, CROWD, DIFFICULT, OBJECT, Truth
-from mmdet_postproc.tuning import Plan, Trials, outputs, search, steps
+from mmdet_postproc.tuning import Plan, Trials, methods, outputs, search, steps
 from mmdet_postproc.tuning.folds import Folds
 from mmdet_postproc.tuning.kernels import FP, OBJECTS, TP
 from mmdet_postproc.tuning.methods import search_methods
@@ -286,13 +286,19 @@ def test_the_map_search_finds_consensus_where_only_agreement_tells(tmp_path):
     assert result.test_cfg['postproc']['consensus'] == 0.75  # the least that puts the object first
 
 
-def test_the_map_search_is_the_same_on_any_number_of_threads(trials, monkeypatch):
-    def searched(cores):
+def test_each_cell_of_the_map_search_equals_a_run_of_its_own(trials):
+    for cell in search(trials, Plan('map', nms_iou=[0.5], folds=2)).grid.cells:
+        assert cell.score == merit(trials, MeanAP(), cell.test_cfg)
+
+
+def test_the_map_search_is_the_same_however_much_runs_at_once(trials, monkeypatch):
+    def searched(cores, images):
         monkeypatch.setattr(os, 'cpu_count', lambda: cores)
+        monkeypatch.setattr(methods, '_IMAGES_AT_ONCE', images)
         result = search(trials, Plan('map', nms_iou=[0.5], folds=2))
         return result.steps, [(cell.test_cfg, cell.score) for cell in result.grid.cells]
 
-    assert searched(1) == searched(4)
+    assert searched(1, 1) == searched(4, 1000)
 
 
 def test_the_map_search_leaves_a_fusion_that_selects(trials):
