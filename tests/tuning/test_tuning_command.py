@@ -379,6 +379,8 @@ def test_bccd_gains_on_the_test_split(assets, mmdet_test, tmp_path, monkeypatch,
     config, checkpoint = f'configs/{runtime.NAME}/{name}.py', f'weights/{name}.pth'
     result = tune(config, checkpoint, tmp_path, Plan('map'), progress=False)
     assert result.trials.images == 87
+    # Users' stores hold this digest: if it changed, they would all be refused.
+    assert result.trials.store.manifest.source['selection setting'].startswith('b6342362ac05')
     stock, tuned = (mmdet_test(each, checkpoint) for each in (config, tmp_path / 'tuned.py'))
     assert tuned - stock > gain
 

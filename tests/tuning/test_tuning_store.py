@@ -1,13 +1,15 @@
 import json
 import pickle
 import resource
+from pathlib import Path
 
 import numpy as np
 import pytest
 from bench import tune as bench
 
 from mmdet_postproc import InputError
-from mmdet_postproc.tuning import Store
+from mmdet_postproc.core.options import HeadTraits
+from mmdet_postproc.tuning import Store, Trials, search
 from mmdet_postproc.tuning import store as store_module
 
 
@@ -31,6 +33,13 @@ def test_gives_back_what_was_written(folder):
     assert len(stored) == 34
     for index, found in enumerate(stored):
         np.testing.assert_equal(found, bench.generated_image(rng, 3, 4, index).candidates)
+
+
+def test_a_store_of_format_version_1_opens_whole():
+    """Release 0.1.0 wrote it from generated images, and gave this score."""
+    trials = Trials(Store(Path(__file__).parent / 'store_v1'), HeadTraits(), bench.START)
+    assert (trials.images, len(trials.object_labels)) == (5, 35)
+    assert search(trials).before.mean_ap == pytest.approx(0.2449501)
 
 
 def test_shards_that_do_not_fit_in_memory_are_read_again(folder, monkeypatch):
