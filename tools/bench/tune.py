@@ -126,9 +126,20 @@ def _time_tuner(folder: Path) -> tuple[float, float, float]:
     del trials
     middle = time.perf_counter()
     search(_open(folder), plan)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return middle - start, time.perf_counter() - middle, _peak()
+
+
+def _time_map_search(folder: Path) -> tuple[int, float, float]:
+    """The number of settings, seconds, and peak GB."""
+    search(_open(folder / 'warm-up'), Plan('map'))
+    start = time.perf_counter()
+    result = search(_open(folder), Plan('map'))
+    return len(result.grid.cells), time.perf_counter() - start, _peak()
+
+
+def _peak() -> float:
     unit = 1 if sys.platform == 'darwin' else 1024
-    return middle - start, time.perf_counter() - middle, peak * unit / 1e9
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
 
 
 def _apart(function: Callable[[Path], Any], folder: Path) -> Any:
@@ -138,7 +149,7 @@ def _apart(function: Callable[[Path], Any], folder: Path) -> Any:
 
 
 def run(quick: bool, sizes: tuple[int, ...] = (5_000, 50_000), seed: int = 0) -> None:
-    """The tuner's 225 cells beside pycocotools' one."""
+    """The tuner's 225 cells beside pycocotools' one, and the search for mAP."""
     table(
         'tune: 80 classes, 1,000 candidates an image',
         *('Images', 'pycocotools, 1 cell, s', '225 cells, s', "Of pycocotools' time"),
@@ -150,5 +161,11 @@ def run(quick: bool, sizes: tuple[int, ...] = (5_000, 50_000), seed: int = 0) ->
             generated_store(folder / 'warm-up', 8, 2, 50, seed)
             grid, whole, peak = _apart(_time_tuner, folder)
             # pycocotools keeps a record for each image, class and size: only the first case fits.
-            peer = _apart(_time_pycocotools, folder) if images == sizes[0] else None
+            peer = None
+            if images == sizes[0]:
+                peer, for_map = _apart(_time_pycocotools, folder), _apart(_time_map_search, folder)
         row(images, peer, grid, peer and f'{grid / peer:.0%}', 1e3 * grid / images, whole, peak)
+    table(
+        'tune --objective map, on all cores', 'Images', 'Settings', 'Search, s', 'Peak memory, GB'
+    )
+    row(sizes[0], *for_map)
