@@ -59,6 +59,14 @@ def test_the_lines_for_a_stock_config_make_it_pass(pattern, check):
     assert 'consensus 0.5' in output
 
 
+def test_a_users_head_under_a_stock_name_is_not_sent_to_the_twin(check):
+    own = type('FCOSHead', (zoo.REGISTRY.get('FCOSHead'),), {'__module__': 'mine'})
+    zoo.REGISTRY.register_module('MyFCOS', module=own, force=True)
+    status, output = check(CONFIGS / 'fcos_r50.py', "model = dict(bbox_head=dict(type='MyFCOS'))")
+    assert status == 1
+    assert '(FCOSHead, PostProcMixin)' in output
+
+
 def test_a_twin_without_the_import_fails(check):
     text = "model = dict(bbox_head=dict(type='PostProcYOLOXHead'))"
     status, output = check(packaged('yolox/yolox_nano*.py'), text)

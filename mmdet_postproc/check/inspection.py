@@ -6,17 +6,15 @@ import subprocess
 import sys
 from typing import Any
 
-import numpy as np
 import torch
 
 from .. import runtime
 from ..errors import InputError
 from ..heads import REGISTRY, TWINS, PostProcMixin, context
-from ..heads.guards import how_to_serve
+from ..heads.guards import twin_name
 from ..heads.lineage import HOOKS, users_classes
 from ..runtime.calls import PLUGIN, imported_modules
 from ..runtime.common import explained
-from ..stack import MMDET2
 
 _SIDE = 512  # the smallest image that every served detector takes
 
@@ -28,8 +26,9 @@ def inspect(config: Any, checkpoint: str | None) -> tuple[Any, context.Record]:
     head = next((m for m in detector.modules() if isinstance(m, PostProcMixin)), None)
     if head is None:
         raise InputError('the plugin was not reached: the model has no head with PostProcMixin')
+    image = torch.randn(1, 3, _SIDE, _SIDE, generator=torch.Generator().manual_seed(0))
     with explained('cannot predict'), context.recording() as records, torch.no_grad():
-        _predict(detector)
+        runtime.predict_tensor(detector, image)
     if not records:
         overrides = [
             f'{base.__name__}.{name}'
@@ -52,10 +51,7 @@ def _check_config(config: Any) -> None:
     imports = imported_modules(config)
     lines = [f'custom_imports = dict(imports={list(dict.fromkeys([*imports, PLUGIN]))})']
     if cls is not None and not issubclass(cls, PostProcMixin):
-        twin = f'PostProc{cls.__name__}'
-        if twin not in TWINS:
-            raise InputError(f'the plugin does not run on {cls.__name__}. {how_to_serve(cls)}')
-        lines.append(f'model = dict({key}=dict(type={twin!r}))')
+        lines.append(f'model = dict({key}=dict(type={twin_name(cls)!r}))')
         raise InputError(
             f'{cls.__name__} is a stock head. Add these lines to a config that has this one as '
             'its _base_:\n\n' + '\n'.join(lines)
@@ -71,17 +67,3 @@ def _brings_plugin(imports: list[str]) -> bool:
     script = f'import sys; [*map(__import__, sys.argv[1:])]; sys.modules[{PLUGIN!r}]'
     done = subprocess.run([sys.executable, '-c', script, *imports], capture_output=True)
     return done.returncode == 0
-
-
-def _predict(detector: Any) -> None:
-    image = torch.randn(1, 3, _SIDE, _SIDE, generator=torch.Generator().manual_seed(0))
-    shape = (_SIDE, _SIDE, 3) if MMDET2 else (_SIDE, _SIDE)
-    meta: dict[str, Any] = dict.fromkeys(('img_shape', 'ori_shape', 'pad_shape'), shape)
-    meta['batch_input_shape'] = shape[:2]
-    if MMDET2:
-        meta.update(scale_factor=np.ones(4, np.float32), flip=False)
-        detector.simple_test(image, [meta], rescale=True)
-    else:
-        from mmdet.structures import DetDataSample
-
-        detector.predict(image, [DetDataSample(metainfo=dict(meta, scale_factor=(1.0, 1.0)))])

@@ -13,8 +13,8 @@ from typing import Any, Callable
 import mmdet.models
 from mmdet.models.dense_heads.base_dense_head import BaseDenseHead
 
-from ..errors import OptionError
-from .catalog import refusal, stock_names
+from ..errors import InputError, OptionError
+from .catalog import is_stock, refusal, stock_names
 from .engine import Engine
 from .twins import TWINS
 
@@ -28,12 +28,23 @@ def install() -> None:
         _guard(models.DetTTAModel, 'tta_cfg', _check_stock_tta)
 
 
+def twin_name(cls: type) -> str:
+    """The type to use in place of this stock head. For any other, the error says what to do."""
+    if not _has_twin(cls):
+        raise InputError(f'the plugin does not run on {cls.__name__}. {how_to_serve(cls)}')
+    return f'PostProc{cls.__name__}'
+
+
+def _has_twin(cls: type) -> bool:
+    return is_stock(cls) and f'PostProc{cls.__name__}' in TWINS
+
+
 def how_to_serve(cls: type) -> str:
     """What to do so that the plugin runs on a head of this class, or why it cannot."""
     reason = refusal(stock_names(cls))
     if reason is not None:
         return reason
-    if f'PostProc{cls.__name__}' in TWINS:
+    if _has_twin(cls):
         return f"Set the head's type to 'PostProc{cls.__name__}'"
     if issubclass(cls, BaseDenseHead):
         return f'Use class PostProc{cls.__name__}({cls.__name__}, PostProcMixin) as its type'

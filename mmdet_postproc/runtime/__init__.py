@@ -14,6 +14,8 @@
     The options that point a config's test split at a data set in COCO format.
 ``build_detector(config, checkpoint=None)``
     The detector on the CPU, in evaluation mode.
+``predict_tensor(detector, image)``
+    One prediction on a prepared image of the shape (1, 3, H, W).
 ``run_test(config, detector)``
     mmdet's own test loop over the test split, as an :class:`Evaluation`.
 ``Split(config, name)``
@@ -40,6 +42,7 @@ if TYPE_CHECKING:
         coco_test_options,
         load_config,
         plain,
+        predict_tensor,
         run_test,
         to_plugin,
     )
@@ -56,6 +59,7 @@ __all__ = [
     'coco_test_options',
     'load_config',
     'plain',
+    'predict_tensor',
     'quiet',
     'run_test',
     'to_plugin',

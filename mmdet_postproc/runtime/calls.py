@@ -11,9 +11,8 @@ import torch
 from torch import nn
 
 from ..errors import InputError
-from ..heads import TWINS, PostProcMixin
-from ..heads.catalog import is_stock
-from ..heads.guards import how_to_serve
+from ..heads import PostProcMixin
+from ..heads.guards import twin_name
 from ..stack import MMDET2
 from .common import Detections, explained
 
@@ -26,6 +25,7 @@ NAME = backend.NAME
 POSTPROCESS_METHOD = backend.POSTPROCESS_METHOD
 coco_test_options = backend.coco_test_options
 plain = backend.plain
+predict_tensor = backend.predict_tensor
 ConfigDict = backend.ConfigDict
 run_test = backend.run_test
 
@@ -63,9 +63,7 @@ def to_plugin(config: Any) -> Any:
     if cls is None:
         raise InputError(f'the head {head["type"]!r} is not registered: check custom_imports')
     if not issubclass(cls, PostProcMixin):
-        twin = f'PostProc{cls.__name__}'
-        if not (is_stock(cls) and twin in TWINS):
-            raise InputError(f'the plugin does not run on {cls.__name__}. {how_to_serve(cls)}')
+        twin = twin_name(cls)
         # Another project's registry finds mmdet's modules only under their scope.
         head['type'] = f'mmdet.{twin}' if head['type'] == f'mmdet.{cls.__name__}' else twin
 

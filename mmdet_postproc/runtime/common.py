@@ -22,6 +22,9 @@ OBJECT, CROWD, DIFFICULT = range(3)
 #: The label of a region that is ignored for every class.
 ANY_CLASS = -1
 
+#: The keys under which mmdet notes an image's size at each step of its preparation.
+SHAPE_KEYS = ('ori_shape', 'img_shape', 'pad_shape', 'batch_input_shape')
+
 
 class Detections(NamedTuple):
     """The detections of one image, in its original pixels and in no particular order."""

@@ -21,7 +21,17 @@ from mmdet.utils import build_dp, get_device, replace_cfg_vals, update_data_root
 from torch import nn
 from torch.utils.data import DataLoader
 
-from .common import ANY_CLASS, CROWD, DIFFICULT, OBJECT, Detections, Evaluation, Sample, Truth
+from .common import (
+    ANY_CLASS,
+    CROWD,
+    DIFFICULT,
+    OBJECT,
+    SHAPE_KEYS,
+    Detections,
+    Evaluation,
+    Sample,
+    Truth,
+)
 
 __all__ = ['MODELS', 'CheckpointLoader', 'Config', 'ConfigDict', 'DictAction']
 
@@ -132,6 +142,13 @@ def predict(
             results = wrapped(return_loss=False, rescale=True, **batch)
         # A detector with masks gives each image a pair of boxes and masks.
         yield [_join_classes(r[0] if isinstance(r, tuple) else r) for r in results]
+
+
+def predict_tensor(detector: nn.Module, image: torch.Tensor) -> Any:
+    size = tuple(image.shape[2:])
+    meta = dict(dict.fromkeys(SHAPE_KEYS, (*size, 3)), batch_input_shape=size)
+    geometry = dict(scale_factor=np.ones(4, np.float32), flip=False)
+    return detector.simple_test(image, [{**meta, **geometry}], rescale=True)
 
 
 def run_test(config: Config, detector: nn.Module) -> Evaluation:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from mmdet.datasets import CocoDataset, XMLDataset
 from mmdet.registry import DATASETS, MODELS
+from mmdet.structures import DetDataSample
 from mmengine import Config, ConfigDict, DictAction
 from mmengine.fileio import get_local_path
 from mmengine.hooks import Hook
@@ -19,7 +20,7 @@ from mmengine.registry import init_default_scope
 from mmengine.runner import CheckpointLoader, Runner, autocast
 from torch import nn
 
-from .common import CROWD, DIFFICULT, OBJECT, Detections, Evaluation, Sample, Truth
+from .common import CROWD, DIFFICULT, OBJECT, SHAPE_KEYS, Detections, Evaluation, Sample, Truth
 
 __all__ = ['MODELS', 'CheckpointLoader', 'Config', 'ConfigDict', 'DictAction']
 
@@ -116,6 +117,11 @@ def predict(
         with torch.no_grad(), autocast(device.type, enabled=settings['half']):
             results = detector.test_step(batch)
         yield list(map(_detections, results))
+
+
+def predict_tensor(detector: nn.Module, image: torch.Tensor) -> Any:
+    meta = dict(dict.fromkeys(SHAPE_KEYS, tuple(image.shape[2:])), scale_factor=(1.0, 1.0))
+    return detector.predict(image, [DetDataSample(metainfo=meta)])
 
 
 def run_test(config: Config, detector: nn.Module) -> Evaluation:

@@ -231,7 +231,7 @@ class RTMDetIns(_OwnSignatures):
         self, kept: InstanceData, mask_feat: Tensor, cfg: Any, rescale: bool, meta: Meta | None
     ) -> InstanceData:
         """Let the stock method draw the masks, with nothing left for it to suppress or reorder."""
-        count, device = len(kept), mask_feat.device
+        count, device, mask_feat = len(kept), mask_feat.device, mask_feat.float()
         in_order = InstanceData(
             bboxes=torch.zeros(count, 4, device=device),
             scores=torch.arange(count, 0, -1, device=device).float(),
@@ -245,7 +245,7 @@ class RTMDetIns(_OwnSignatures):
         # A few at a time, the full-size float masks stay in the CPU's cache, which halves the time.
         step = _MASKS_AT_ONCE if device == CPU else max(count, 1)
         parts = [in_order[start : start + step] for start in range(0, count, step)] or [in_order]
-        drawn = [draw(part, mask_feat.float(), masks_only, rescale, True, meta) for part in parts]
+        drawn = [draw(part, mask_feat, masks_only, rescale, True, meta) for part in parts]
         kept.masks = torch.cat([part.masks for part in drawn])
         return kept
 
