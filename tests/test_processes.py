@@ -103,9 +103,9 @@ def test_each_kernel_is_compiled_for_one_signature():
     modules = [
         m for name, m in sys.modules.items() if name.startswith('mmdet_postproc.core.kernels.')
     ]
-    counts = {
-        len(f.signatures) for m in modules for f in vars(m).values() if hasattr(f, 'signatures')
-    }
+    compiled = [f for m in modules for f in vars(m).values() if hasattr(f, 'signatures')]
+    # Helpers have no entry of their own in the cache, so they may have several signatures.
+    counts = {len(f.signatures) for f in compiled if not f.targetoptions.get('no_cpython_wrapper')}
     assert max(counts) == 1
 
 
