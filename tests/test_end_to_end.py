@@ -72,9 +72,13 @@ def test_cfg_options(files, mmdet_test):
 
 @only_mmdet3  # mmdet 2's distributed test needs CUDA
 def test_two_ranks_give_the_single_process_result(files, mmdet_test, tmp_path, monkeypatch):
-    # mmengine picks a CUDA device for each rank, unless the group exists already.
+    # mmengine picks a CUDA device for each rank, unless the group exists already. The pause
+    # lets gloo's threads take the GIL to free their last tensors: in a Python that is shutting down
+    # that aborts the process, and destroying the group first can deadlock.
     (tmp_path / 'cpu_ranks.py').write_text(
-        "import torch.distributed as d\nd.is_initialized() or d.init_process_group('gloo')"
+        'import atexit, time, torch.distributed as d\n'
+        "d.is_initialized() or d.init_process_group('gloo')\n"
+        'atexit.register(time.sleep, 0.5)'
     )
     monkeypatch.setenv('PYTHONPATH', str(tmp_path))
     monkeypatch.setenv('OMP_NUM_THREADS', '1')
