@@ -8,9 +8,9 @@ from pathlib import Path
 
 from .. import runtime
 from ..tuning import Plan, steps, tune
-from ..tuning.outputs import NAMES
 from ..tuning.plan import OBJECTIVES, REFINEMENTS
-from ..tuning.summary import summary
+from ..tuning.report.outputs import NAMES
+from ..tuning.report.summary import summary
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

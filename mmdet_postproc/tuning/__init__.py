@@ -5,10 +5,10 @@
 """
 
 from .api import tune
+from .collect.store import Store
 from .plan import Plan, steps
-from .result import Result
-from .search import search
-from .store import Store
-from .trials import Trials
+from .score.trials import Trials
+from .search.result import Result
+from .search.run import search
 
 __all__ = ['Plan', 'Result', 'Store', 'Trials', 'search', 'steps', 'tune']

@@ -13,12 +13,12 @@ from ..coco_map import import_extra
 from ..core.options import values
 from ..errors import InputError
 from ..runtime.common import OBJECT
-from . import outputs
-from .folds import require_enough
 from .plan import Plan
-from .result import Result
-from .search import search
-from .trials import Trials
+from .report import outputs
+from .score.trials import Trials
+from .search.folds import require_enough
+from .search.result import Result
+from .search.run import search
 
 
 def tune(
@@ -34,7 +34,7 @@ def tune(
 ) -> Result | None:
     """Do what ``mmdet-postproc tune`` does. Under a launcher, ranks but the first return None."""
     from ..runtime.ranks import launched
-    from .collect import collect
+    from .collect.network import collect
 
     plan, work_dir = plan or Plan(), Path(work_dir)
     values.choice('split', split, ('val', 'test'))

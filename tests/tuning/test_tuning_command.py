@@ -21,8 +21,9 @@ from mmdet_postproc.demo import scenes as toy
 from mmdet_postproc.heads import REGISTRY
 from mmdet_postproc.runtime.common import ANY_CLASS, CROWD, DIFFICULT, OBJECT
 from mmdet_postproc.stack import MMDET2
-from mmdet_postproc.tuning import Plan, Store, Trials, outputs, tune
+from mmdet_postproc.tuning import Plan, Store, Trials, tune
 from mmdet_postproc.tuning.literal import literal
+from mmdet_postproc.tuning.report import outputs
 
 IMAGES = 69  # three shards, of which the last is short and ends in a short batch
 QUICK = Plan(conf_thr=(0.2, 0.4), nms_iou=(0.5, 0.7))

@@ -14,15 +14,23 @@ from mmdet_postproc import InputError, OptionError
 from mmdet_postproc.core.candidates import Candidates
 from mmdet_postproc.core.options import HeadTraits
 from mmdet_postproc.runtime.common import ANY_CLASS, CROWD, DIFFICULT, OBJECT, Truth
-from mmdet_postproc.tuning import Plan, Trials, methods, outputs, search, steps
-from mmdet_postproc.tuning.folds import Folds
-from mmdet_postproc.tuning.kernels import FP, OBJECTS, TP
-from mmdet_postproc.tuning.methods import search_methods
-from mmdet_postproc.tuning.objectives import F1, LRP, MeanAP, RecallAtPrecision
-from mmdet_postproc.tuning.profiles import library_map, losses
-from mmdet_postproc.tuning.store import BELOW_THRESHOLD, BEYOND_TOP_K, SELECTED, UNSEEN, Image
-from mmdet_postproc.tuning.thresholds import search_thresholds
-from mmdet_postproc.tuning.trials import changed
+from mmdet_postproc.tuning import Plan, Trials, search, steps
+from mmdet_postproc.tuning.collect.store import (
+    BELOW_THRESHOLD,
+    BEYOND_TOP_K,
+    SELECTED,
+    UNSEEN,
+    Image,
+)
+from mmdet_postproc.tuning.report import outputs
+from mmdet_postproc.tuning.score.kernels import FP, OBJECTS, TP
+from mmdet_postproc.tuning.score.objectives import F1, LRP, MeanAP, RecallAtPrecision
+from mmdet_postproc.tuning.score.trials import changed
+from mmdet_postproc.tuning.search import methods
+from mmdet_postproc.tuning.search.folds import Folds
+from mmdet_postproc.tuning.search.methods import search_methods
+from mmdet_postproc.tuning.search.profiles import library_map, losses
+from mmdet_postproc.tuning.search.thresholds import search_thresholds
 
 START = bench.START
 SMALL_GRID = dict(conf_thr=(0.1, 0.3, 0.5), nms_iou=(0.4, 0.6))

@@ -10,7 +10,7 @@ from bench import tune as bench
 from mmdet_postproc import InputError
 from mmdet_postproc.core.options import HeadTraits
 from mmdet_postproc.tuning import Store, Trials, search
-from mmdet_postproc.tuning import store as store_module
+from mmdet_postproc.tuning.collect import store as store_module
 
 
 @pytest.fixture

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.candidates import Candidates, as_array
-from ..errors import InputError
-from ..files import atomic_write
-from ..runtime.common import ANY_CLASS, DIFFICULT, OBJECT, Truth
+from ...core.candidates import Candidates, as_array
+from ...errors import InputError
+from ...files import atomic_write
+from ...runtime.common import ANY_CLASS, DIFFICULT, OBJECT, Truth
 
 VERSION = 1
 #: How far an object's best box got: none was seen, ``score_thr`` or ``nms_pre`` cut it, or it is

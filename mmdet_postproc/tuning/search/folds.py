@@ -7,9 +7,9 @@ from typing import Callable
 
 import numpy as np
 
-from ..errors import InputError
-from .objectives import Objective
-from .trials import Outcome, Setting, Trials
+from ...errors import InputError
+from ..score.objectives import Objective
+from ..score.trials import Outcome, Setting, Trials
 
 RESAMPLES = 500
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .result import Result
+from ..search.result import Result
 
 
 def verdict(result: Result) -> str:

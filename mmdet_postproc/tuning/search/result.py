@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .objectives import Objective
-from .plan import Plan
-from .trials import Setting, Trials
+from ..plan import Plan
+from ..score.objectives import Objective
+from ..score.trials import Setting, Trials
 
 
 class Cell(NamedTuple):

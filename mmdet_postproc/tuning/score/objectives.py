@@ -7,9 +7,9 @@ from typing import Any, Callable
 
 import numpy as np
 
+from ..plan import Plan
 from . import kernels
 from .kernels import ERROR, FP, OBJECTS, TP
-from .plan import Plan
 from .trials import COCO_IOUS, MATCH_IOU, Outcome, Trials
 
 #: From how often each image counts to the merit, and each class's own.

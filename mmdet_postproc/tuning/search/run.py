@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ..plan import Plan
+from ..score.objectives import ByCounts, objective_of
+from ..score.trials import Trials, changed, selects_by_fusion
 from .folds import Folds
 from .methods import search_methods
-from .objectives import ByCounts, objective_of
-from .plan import Plan
 from .profiles import profile
 from .result import Grid, Result, Step
 from .thresholds import keeps_method, pooled, search_thresholds
-from .trials import Trials, changed, selects_by_fusion
 
 _CUSTOMARY_THRESHOLD = 0.3
 _TITLES = {

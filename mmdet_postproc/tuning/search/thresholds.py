@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from ..core.options import values
-from ..core.options.settings import UNLIMITED
+from ...core.options import values
+from ...core.options.settings import UNLIMITED
+from ..plan import REFINEMENTS, Plan
+from ..score.kernels import FP, OBJECTS, TP
+from ..score.objectives import ByCounts, f1, precision, recall
+from ..score.trials import Setting, Trials, changed
 from .cuts import Cuts
 from .folds import Folds
-from .kernels import FP, OBJECTS, TP
-from .objectives import ByCounts, f1, precision, recall
-from .plan import REFINEMENTS, Plan
 from .result import Axis, Cell, Grid
-from .trials import Setting, Trials, changed
 
 
 def search_thresholds(

@@ -13,15 +13,15 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import InputError
-from ..files import atomic_write
-from .kernels import OBJECTS
-from .literal import Labelled, literal
-from .objectives import f1, precision, recall
-from .report import report_html
-from .result import Profile, Result
-from .thresholds import pooled
-from .trials import Setting, changed
+from ...errors import InputError
+from ...files import atomic_write
+from ..literal import Labelled, literal
+from ..score.kernels import OBJECTS
+from ..score.objectives import f1, precision, recall
+from ..score.trials import Setting, changed
+from ..search.result import Profile, Result
+from ..search.thresholds import pooled
+from .page import report_html
 
 NAMES = ('tuned.py', 'results.json', 'grid.csv', 'report.html')
 

@@ -8,14 +8,14 @@ from typing import Any, Callable, Dict, NamedTuple
 
 import numpy as np
 
-from ..core import pipeline
-from ..core.candidates import Candidates, Detections
-from ..core.options import HeadTraits, Options, Stages, parse, values
-from ..core.options.settings import UNLIMITED, Fusion
-from ..runtime.common import CROWD, OBJECT
+from ...core import pipeline
+from ...core.candidates import Candidates, Detections
+from ...core.options import HeadTraits, Options, Stages, parse, values
+from ...core.options.settings import UNLIMITED, Fusion
+from ...runtime.common import CROWD, OBJECT
+from ..collect.store import Shard, Store
 from . import kernels
 from .kernels import OBJECTS
-from .store import Shard, Store
 
 #: A ``test_cfg`` in plain values.
 Setting = Dict[str, Any]

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from .. import runtime
-from ..errors import InputError
-from ..runtime.common import ANY_CLASS, OBJECT
-from ..runtime.ranks import Ranks
+from ... import runtime
+from ...errors import InputError
+from ...runtime.common import ANY_CLASS, OBJECT
+from ...runtime.ranks import Ranks
 from .identity import source_of
 from .probe import Probe
 from .store import Image, Manifest, Store

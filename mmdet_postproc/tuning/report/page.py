@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ..coco_map import import_extra
-from .kernels import OBJECTS
-from .objectives import f1, precision, recall
-from .profiles import CONFIDENCES, FATES
-from .result import Result
+from ...coco_map import import_extra
+from ..score.kernels import OBJECTS
+from ..score.objectives import f1, precision, recall
+from ..search.profiles import CONFIDENCES, FATES
+from ..search.result import Result
 from .summary import verdict
 
 _FATE_TITLES = (
@@ -42,7 +42,7 @@ def report_html(result: Result, origin: Mapping[str, str], test_cfg: str) -> str
         (title, result.before.losses[fate], result.after.losses[fate])
         for fate, title in zip(FATES, _FATE_TITLES)
     ]
-    return environment.get_template('report.html').render(
+    return environment.get_template('page.html').render(
         result=result,
         origin=origin,
         verdict=verdict(result),

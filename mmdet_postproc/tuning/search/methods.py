@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..plan import Plan
+from ..score.objectives import Objective
+from ..score.trials import Outcome, Setting, Trials, changed, selects_by_fusion
 from .folds import Folds
-from .objectives import Objective
-from .plan import Plan
 from .result import Axis, Cell, Grid
 from .thresholds import other_method
-from .trials import Outcome, Setting, Trials, changed, selects_by_fusion
 
 _CONSENSUS = (0.0, 0.25, 0.5, 0.75, 1.0)
 # The grid uses the first share, scale and voting, which did well on validation splits. Which method

@@ -10,11 +10,11 @@ from typing import Any
 import mmdet
 import torch
 
-from .. import runtime
-from ..core.options import Options
-from ..core.options.parse import CFG_KEYS
-from .literal import literal
-from .trials import selects_by_fusion
+from ... import runtime
+from ...core.options import Options
+from ...core.options.parse import CFG_KEYS
+from ..literal import literal
+from ..score.trials import selects_by_fusion
 
 
 def source_of(config: Any, detector: Any, split: runtime.Split, options: Options) -> dict[str, str]:

@@ -6,15 +6,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..coco_map import CocoMap, coco_map
-from ..core import pipeline
-from ..core.options import Limits, Stages
-from ..core.options.settings import UNLIMITED
-from ..runtime.common import ANY_CLASS, OBJECT
-from .kernels import covered
+from ...coco_map import CocoMap, coco_map
+from ...core import pipeline
+from ...core.options import Limits, Stages
+from ...core.options.settings import UNLIMITED
+from ...runtime.common import ANY_CLASS, OBJECT
+from ..collect.store import SELECTED
+from ..score.kernels import covered
+from ..score.trials import MATCH_IOU, Setting, Trials, changed
 from .result import Profile
-from .store import SELECTED
-from .trials import MATCH_IOU, Setting, Trials, changed
 
 CONFIDENCES = np.linspace(0, 1, 101)
 #: Where an object's way ends. The first three are the store's values of ``reach``.

@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import runtime
-from ..core import pipeline
-from ..core.candidates import Candidates
-from ..core.options import values
-from ..core.options.settings import UNLIMITED
-from ..errors import InputError
-from ..heads import context
-from ..heads.own_selection import finish_selection
-from ..runtime.common import OBJECT, Truth
-from .kernels import covered
+from ... import runtime
+from ...core import pipeline
+from ...core.candidates import Candidates
+from ...core.options import values
+from ...core.options.settings import UNLIMITED
+from ...errors import InputError
+from ...heads import context
+from ...heads.own_selection import finish_selection
+from ...runtime.common import OBJECT, Truth
+from ..score.kernels import covered
+from ..score.trials import MATCH_IOU, changed
 from .store import BELOW_THRESHOLD, BEYOND_TOP_K, SELECTED, UNSEEN
-from .trials import MATCH_IOU, changed
 
 # An untrained prior lies near any object, so "without a threshold" would find them all, at the
 # cost of decoding every logit. The looser selections are bounded instead.

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..core.kernels.jit import kernel, leaf
-from ..runtime.common import ANY_CLASS, CROWD, OBJECT
+from ...core.kernels.jit import kernel, leaf
+from ...runtime.common import ANY_CLASS, CROWD, OBJECT
 
 #: The columns of an array of counts. ERROR sums 1 - IoU over the true positives.
 TP, FP, ERROR, OBJECTS = range(4)

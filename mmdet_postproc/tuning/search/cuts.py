@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..core.options.settings import UNLIMITED
-from .kernels import ERROR, FP, OBJECTS, TP
-from .objectives import ByCounts
-from .trials import Outcome, Trials
+from ...core.options.settings import UNLIMITED
+from ..score.kernels import ERROR, FP, OBJECTS, TP
+from ..score.objectives import ByCounts
+from ..score.trials import Outcome, Trials
 
 
 class Cuts:

@@ -1,0 +1,1 @@
+"""Step 1: put candidates and ground truth into a store."""

@@ -1,0 +1,1 @@
+"""Step 2: find the setting that does best on held-out images."""
