@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from mmdet_postproc import ops
 from mmdet_postproc.cli import main
-from mmdet_postproc.ensemble import coco_files
+from mmdet_postproc.coco_files import entries
 
 
 def detection(image=1, category=90, bbox=(100, 120, 30, 40), score=0.8):
@@ -27,8 +27,11 @@ SECOND = [detection(bbox=(103, 120, 30, 40), score=0.4)]
 FUSED = [detection(bbox=(101, 120, 30, 40), score=0.6), detection(2, 7, score=0.3)]
 TRUTH = dict(
     images=[dict(id=1), dict(id=2)],
-    categories=[dict(id=7), dict(id=90)],
-    annotations=[detection(bbox=(101, 120, 30, 40)), detection(2, 7)],
+    categories=[dict(id=7, name='cat'), dict(id=90)],
+    annotations=[
+        dict(image_id=1, category_id=90, bbox=[101, 120, 30, 40], iscrowd='0'),
+        dict(image_id=2, category_id='7', bbox=[100, 120, 30, 40]),
+    ],
 )
 
 
@@ -58,7 +61,9 @@ def ensemble(contents, *args):
         FIRST,
         json.dumps(FIRST, indent=2).replace('\n', '\r\n').encode('utf-8-sig'),
         json.dumps(FIRST).encode('utf-16'),
-        [dict(entry, segmentation=[[0, 1]], name='é') for entry in FIRST],
+        '\r\n'.join(map(json.dumps, FIRST)).encode('utf-16'),
+        ''.join(f'{json.dumps([entry])}\n\n' for entry in FIRST).encode(),
+        dict(TRUTH, annotations=FIRST),
         [dict(FIRST[0], image_id='000000000001', category_id='90'), FIRST[1]],
         [dict(e, score=str(e['score']), bbox=list(map(str, e['bbox']))) for e in FIRST],
         [dict(entry, image_id=float(entry['image_id'])) for entry in FIRST],
@@ -73,6 +78,17 @@ def test_string_ids_stay_strings_and_empty_files_count():
     named = [detection('a "b"\\é.jpg')]
     assert ensemble([named, []]) == [dict(named[0], score=0.4)]
     assert ensemble([[], []]) == []
+
+
+def test_other_keys_stay_with_the_best_box():
+    first = [dict(FIRST[0], segmentation=[[0, 1]], name='é'), FIRST[1]]
+    fused = ensemble([[dict(SECOND[0], segmentation=[[2, 3]])], first])
+    assert fused == [dict(FUSED[0], segmentation=[[0, 1]], name='é'), FUSED[1]]
+
+
+def test_a_category_may_go_by_its_name():
+    first = [FIRST[0], dict(FIRST[1], category_id='cat')]
+    assert ensemble([first, SECOND], '--ann', write('gt.json', TRUTH)) == FUSED
 
 
 def test_it_equals_the_function():
@@ -129,7 +145,10 @@ def test_ann_prints_the_map_of_each_file(capsys):
     [
         (b'', 'not valid JSON'),
         (json.dumps(FIRST).encode()[:-9], 'not valid JSON'),
-        (b'\x80\x04\x95 pickle', 'not valid JSON'),
+        (b'\x80\x04\x95 pickle', 'outfile_prefix'),
+        (b'["\xe9"]', 'UTF-8'),
+        (b'{}\n{}\n{', 'line 3'),
+        (dict(TRUTH, annotations=FIRST, categories=[dict(id=7, name='dog')]), "was 'cat'"),
         (TRUTH, 'annotation file'),
         ([FIRST], 'detection 1 is'),
         ([FIRST[0], dict(image_id=1)], "detection 2 has no 'category_id'"),
@@ -142,7 +161,7 @@ def test_ann_prints_the_map_of_each_file(capsys):
         ([detection(3)], 'image 3 is not in gt.json'),
         ([detection(category=0)], 'none of its category ids'),
     ],
-    ids=range(14),
+    ids=range(17),
 )
 def test_a_wrong_file_gets_one_line(content, cause, capsys):
     assert ensemble([FIRST, content], '--ann', write('gt.json', TRUTH)) is None
@@ -166,7 +185,7 @@ def test_wrong_arguments_get_one_line(capsys, monkeypatch):
         assert ensemble([FIRST], *args) is None
         (line,) = capsys.readouterr().err.splitlines()
         assert cause in line
-    monkeypatch.setattr(coco_files, 'MAX_FILE_BYTES', 9)
+    monkeypatch.setattr(entries, 'MAX_FILE_BYTES', 9)
     assert ensemble([FIRST]) is None
     assert 'limit' in capsys.readouterr().err
 

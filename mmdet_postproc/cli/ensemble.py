@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from ..coco_files import Catalog, Results, Truth, read_results, read_truth, write_results
 from ..coco_map import coco_map, import_extra
 from ..core.options import Classes, HeadTraits, Stages, parse_nms, parse_stages, values
 from ..core.options.nms import METHODS
-from ..ensemble.coco_files import Catalog, Results, read_results, read_truth, write_results
 from ..ensemble.fusion import fuse_results
 from ..errors import InputError
 
@@ -61,12 +61,13 @@ def run(args: argparse.Namespace) -> int:
     catalog, truth = Catalog(), None
     if args.ann:
         import_extra('faster_coco_eval')
-        truth = read_truth(args.ann, catalog)
+        truth = read_truth(args.ann)
+        catalog = truth.catalog
     models = []
     for path in tqdm(args.results, desc='Reading', unit=' files', delay=1, leave=False):
         models.append(read_results(path, catalog))
         if truth is not None:
-            _check_against_truth(path, models[-1], catalog, args.ann)
+            truth.check(path, models[-1])
     stages = _stages(args, max(len(catalog.categories.spellings), 1))
     fused = fuse_results(models, weights, stages, min_score)
     args.out.parent.mkdir(parents=True, exist_ok=True)
@@ -77,7 +78,7 @@ def run(args: argparse.Namespace) -> int:
     for path, results in zip((*args.results, args.out), (*models, fused)):
         line = f'{path!s:{width}}  {len(results.scores):>10,}'
         if truth is not None:
-            line += '{:8.4f}{:8.4f}'.format(*_score(results, truth, catalog, args.ann))
+            line += '{:8.4f}{:8.4f}'.format(*_score(results, truth))
         print(line, flush=True)
     return 0
 
@@ -103,21 +104,11 @@ def _check_output(out: Path, inputs: list[Path]) -> None:
             raise InputError(f'{out}: --out would overwrite the input {path}')
 
 
-def _check_against_truth(path: Path, results: Results, catalog: Catalog, ann: Path) -> None:
-    strangers = results.images[~catalog.images.is_fixed(results.images)]
-    if len(strangers):
-        raise InputError(
-            f'{path}: image {catalog.images.spellings[strangers[0]]!r} is not in {ann}'
-        )
-    if len(results.scores) and not catalog.categories.is_fixed(results.categories).any():
-        raise InputError(f'{path}: none of its category ids is in {ann}')
-
-
-def _score(results: Results, truth: Any, catalog: Catalog, ann: Path) -> tuple[float, float]:
+def _score(results: Results, truth: Truth) -> tuple[float, float]:
     finite = np.isfinite(results.boxes).all(1) & np.isfinite(results.scores)
-    images, categories, boxes, scores = (field[finite] for field in results)
-    ids = catalog.images.spelled(images), catalog.categories.spelled(categories)
+    images, categories, boxes, scores, _ = results.take(finite)
+    ids = truth.catalog.images.spelled(images), truth.catalog.categories.spelled(categories)
     try:
-        return coco_map(truth, *ids, boxes, scores)
+        return coco_map(truth.as_coco(), *ids, boxes, scores)
     except InputError as error:
-        raise InputError(f'{ann}: {error}') from None
+        raise InputError(f'{truth.path}: {error}') from None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Sequence
 
 import numpy as np
 
@@ -39,6 +39,16 @@ class Detections(NamedTuple):
     scores: np.ndarray
     labels: np.ndarray
     rows: np.ndarray  # the candidate that each came from, for carrying other per-box fields
+
+
+def pool(parts: Sequence[Candidates]) -> Candidates:
+    """The candidates of several views or models as one record, whose ``sources`` say whose each is.
+
+    Their scores must be final, so ``factors`` and ``sizes`` are left behind.
+    """
+    boxes, scores, labels = (np.concatenate(field) for field in zip(*(p[:3] for p in parts)))
+    sources = np.repeat(np.arange(len(parts), dtype=np.int64), [len(p.scores) for p in parts])
+    return Candidates(boxes, scores, labels, sources=sources)
 
 
 def as_array(values: Any, dtype: Any) -> np.ndarray:

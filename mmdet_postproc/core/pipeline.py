@@ -1,8 +1,8 @@
 """The order of the stages that follow decoding. Heads, TTA, the tuner and ensembles all run this.
 
-fuse -> drop non-finite -> min_bbox_size -> consensus -> suppress -> vote -> conf_thr ->
-max_per_class -> max_per_img. Voting moves boxes and leaves scores alone, so it runs last, on the
-fewest boxes.
+fuse -> drop non-finite -> min_bbox_size -> consensus -> suppress -> vote -> calibration ->
+conf_thr -> max_per_class -> max_per_img. Voting and calibration change no ranking, so they run
+last, on the fewest boxes.
 """
 
 from __future__ import annotations
@@ -40,6 +40,8 @@ def run(
     rows, boxes, scores = suppress(found, stages, weights, device)
     if stages.voting is not None:
         boxes = voted(boxes, rows, found, stages.voting)
+    if stages.calibration is not None:
+        scores = stages.calibration(scores)
     return Detections(boxes, scores, found.labels[rows], usable[rows])
 
 

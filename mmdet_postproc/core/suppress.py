@@ -50,7 +50,8 @@ def suppress(
             rows, boxes, scores = fuse_boxes(found, groups, method, weights)
             boxes, scores = boxes.astype(np.float32), scores.astype(np.float32)
     max_num = UNLIMITED if method is None else method.max_num
-    best = limit.best_within_limits(scores, found.labels[rows], max_num, *stages.limits)
+    limits = stages.uncalibrated_limits
+    best = limit.best_within_limits(scores, found.labels[rows], max_num, *limits)
     rows = rows[best]
     return rows, found.boxes.take(rows, 0) if boxes is None else boxes[best], scores[best]
 
@@ -121,7 +122,7 @@ def _greedy(
         sigma,
         floor,
         method.max_num,
-        *stages.limits,
+        *stages.uncalibrated_limits,
     )
     _check(budget)
     return result

@@ -7,17 +7,17 @@ from typing import Sequence
 import numpy as np
 from tqdm import tqdm
 
+from ..coco_files import Results
 from ..core import pipeline
 from ..core.candidates import Candidates
 from ..core.options import Stages
-from .coco_files import Results
 
 
 def fuse_results(
     models: Sequence[Results], weights: Sequence[float], stages: Stages, min_score: float
 ) -> Results:
     """A model that has nothing for an image still counts as having looked at it."""
-    images, categories, boxes, scores = map(np.concatenate, zip(*models))
+    images, categories, boxes, scores, extras = map(np.concatenate, zip(*models))
     sources = np.repeat(np.arange(len(models)), [len(model.scores) for model in models])
     rows = np.flatnonzero(~(scores < min_score) & (np.array(weights)[sources] > 0))
     rows = rows[np.argsort(images[rows], kind='stable')]
@@ -33,7 +33,8 @@ def fuse_results(
     by_image = np.split(rows, np.flatnonzero(np.diff(images[rows])) + 1)
     for own in tqdm(by_image, desc='Fusing', unit=' images', delay=1, leave=False):
         kept = pipeline.run(pooled.take(own), stages, weights=weights)
-        parts.append((images[own[kept.rows]], kept.labels, _as_coco(kept.boxes), kept.scores))
+        best, new = own[kept.rows], kept.scores.astype(np.float64).round(7)
+        parts.append((images[best], kept.labels, _as_coco(kept.boxes), new, extras[best]))
     return Results._make(map(np.concatenate, zip(*parts)))
 
 

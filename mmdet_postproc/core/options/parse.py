@@ -27,7 +27,10 @@ from .values import refuse
 
 CFG_KEYS = ('score_thr', 'nms_pre', 'min_bbox_size', 'nms', 'max_per_img', 'postproc', 'tta_cfg')
 #: The keys of ``postproc`` that apply to boxes from anywhere, such as merged views.
-BOX_KEYS = ('conf_thr', 'max_per_class', 'class_groups', 'voting', 'voting_iou', 'class_names')
+BOX_KEYS = (
+    *('calibration', 'conf_thr', 'max_per_class'),
+    *('class_groups', 'voting', 'voting_iou', 'class_names'),
+)
 POSTPROC_KEYS = (
     *('fusion', 'exponents', 'threshold_on', 'topk_on', 'multi_label', 'consensus', 'extra_fields'),
     *BOX_KEYS,
@@ -78,6 +81,7 @@ def parse_stages(cfg: Mapping[str, Any], head: HeadTraits, key: str) -> Stages:
         voting=_voting(own_key, own, head),
         limits=limits,
         label_bound=classes.count(own_key, own) if by_label else None,
+        calibration=values.score_map(f'{own_key}.calibration', own.get('calibration')),
     )
 
 

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Callable, Mapping, NamedTuple
 
 import numpy as np
+
+from ..score_map import ScoreMap
 
 #: Stands for "no limit" in every count.
 UNLIMITED = 2**62
@@ -101,6 +104,15 @@ class Stages:
     limits: Limits = field(default_factory=Limits)
     #: Labels must be below this, because some table is indexed by them. None where none is.
     label_bound: int | None = None
+    #: Maps the final scores. ``limits.conf_thr`` speaks of the mapped ones.
+    calibration: ScoreMap | None = None
+
+    @cached_property
+    def uncalibrated_limits(self) -> Limits:
+        """The same limits for scores that are not yet mapped, so that NMS can stop early."""
+        if self.calibration is None:
+            return self.limits
+        return self.limits._replace(conf_thr=self.calibration.old_thresholds(self.limits.conf_thr))
 
 
 @dataclass(frozen=True, eq=False)

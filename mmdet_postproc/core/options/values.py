@@ -11,6 +11,7 @@ from typing import Any, Collection, Iterable, Mapping, NoReturn
 import numpy as np
 
 from ...errors import OptionError
+from ..score_map import ScoreMap
 from .settings import UNLIMITED
 
 _short = reprlib.Repr()
@@ -103,3 +104,15 @@ def weights(key: str, value: Any, models: int) -> list[float]:
     if models and not any(checked):
         refuse(key, value, 'at least one must be above 0')
     return checked
+
+
+def score_map(key: str, value: Any) -> ScoreMap | None:
+    if value is None or (is_sequence(value) and len(value) == 0):
+        return None
+    if not (is_sequence(value) and all(is_sequence(pair) and len(pair) == 2 for pair in value)):
+        refuse(key, value, 'give a list of points (score, new score), such as [(0.2, 0.5)]')
+    points = np.array([[fraction(key, item) for item in pair] for pair in value])
+    result = ScoreMap(points.tolist())
+    if (np.diff(points[:, 0]) <= 0).any() or (np.diff(result.new.astype(np.float32)) <= 0).any():
+        refuse(key, value, 'both numbers must rise from point to point, between (0, 0) and (1, 1)')
+    return result

@@ -29,7 +29,7 @@ def plan_views(configs: tuple[Any, Any], head: HeadTraits, key: str = 'tta_cfg')
     tta_own = values.section(f'{key}.postproc', tta_cfg.get('postproc'))
     values.known_keys(f'{key}.postproc', tta_own, BOX_KEYS)
     head_own = values.section('test_cfg.postproc', test_cfg.get('postproc'))
-    own = parse_stages(test_cfg, head, 'test_cfg')
+    own = replace(parse_stages(test_cfg, head, 'test_cfg'), calibration=None)
 
     cfg = {name: tta_cfg.get(name, test_cfg.get(name)) for name in ('nms', 'max_per_img')}
     if cfg['nms'] is not None and own.suppression is not None:

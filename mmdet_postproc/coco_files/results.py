@@ -1,0 +1,85 @@
+"""Reading and writing result files."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..errors import InputError
+from ..files import atomic_write
+from .entries import BOX_KEYS, columns, floats, load
+from .ids import Catalog
+
+_KEYS = (*BOX_KEYS, 'score')
+_ROWS_PER_WRITE = 50_000
+
+
+class Results(NamedTuple):
+    images: np.ndarray  # (n,) int64, numbered by Catalog.images
+    categories: np.ndarray  # (n,) int64, numbered by Catalog.categories
+    boxes: np.ndarray  # (n, 4) float64 x, y, width, height
+    scores: np.ndarray  # (n,) float64
+    extras: np.ndarray  # (n,) objects: a dict of the other keys, such as segmentation, or None
+
+    def take(self, rows: Any) -> Results:
+        return Results._make(field[rows] for field in self)
+
+    def corners(self) -> np.ndarray:
+        """The boxes as the pipeline takes them: float32 x1, y1, x2, y2."""
+        starts, sizes = self.boxes[:, :2], self.boxes[:, 2:]
+        with np.errstate(over='ignore', invalid='ignore'):  # the pipeline drops what is not finite
+            return np.concatenate((starts, starts + sizes), 1).astype(np.float32)
+
+
+def read_results(path: Path, catalog: Catalog) -> Results:
+    """Read a JSON list of detections, JSON lines, or a COCO dict whose annotations have scores."""
+    entries = _detections(path, load(path), catalog)
+    images, categories, boxes = columns(path, entries, 'detection', _KEYS, catalog)
+    scores = floats(path, 'score', [entry['score'] for entry in entries])
+    for index in np.flatnonzero(np.isfinite(scores) & ((scores < 0) | (scores > 1.00001))):
+        raise InputError(
+            f'{path}: detection {index + 1} has the score {scores[index]:g}, not one from 0 to 1'
+        )
+    extras = np.full(len(entries), None)
+    for index, entry in enumerate(entries):
+        if len(entry) > len(_KEYS):
+            extras[index] = {key: value for key, value in entry.items() if key not in _KEYS}
+    return Results(images, categories, boxes, scores, extras)
+
+
+def _detections(path: Path, content: Any, catalog: Catalog) -> list[Any]:
+    if type(content) is list:
+        return content
+    if type(content) is dict and 'bbox' in content:  # JSON lines, and only one of them
+        return [content]
+    entries = content.get('annotations') if type(content) is dict else None
+    if type(entries) is not list:
+        raise InputError(
+            f'{path}: a result file is a JSON list of detections, each with {", ".join(_KEYS)}'
+        )
+    if entries and not any(type(entry) is dict and 'score' in entry for entry in entries):
+        raise InputError(f'{path}: this is an annotation file without scores; it goes after --ann')
+    catalog.images.declare(path, content.get('images') or [])
+    catalog.categories.declare(path, content.get('categories') or [])
+    return entries
+
+
+def write_results(path: Path, results: Results, catalog: Catalog) -> None:
+    """Write a JSON list, atomically. All numbers must be finite."""
+    images, categories = (
+        np.array([json.dumps(spelling) for spelling in ids.spellings], object)
+        for ids in (catalog.images, catalog.categories)
+    )
+    line = '{"image_id":%s,"category_id":%s,"bbox":[%r,%r,%r,%r],"score":%r%s}'
+    with atomic_write(path) as file:
+        file.write(b'[')
+        for start in range(0, len(results.scores), _ROWS_PER_WRITE):
+            part = results.take(slice(start, start + _ROWS_PER_WRITE))
+            fields = (images[part.images], categories[part.categories], *part.boxes.T, part.scores)
+            extras = [',' + json.dumps(extra)[1:-1] if extra else '' for extra in part.extras]
+            rows = zip(*(field.tolist() for field in fields), extras)
+            file.write(((',\n' if start else '') + ',\n'.join(map(line.__mod__, rows))).encode())
+        file.write(b']\n')
