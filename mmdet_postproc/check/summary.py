@@ -38,6 +38,7 @@ def _selection(selection: Selection) -> Iterator[tuple[str, str]]:
 
 
 def _stages(stages: Stages) -> Iterator[tuple[str, str]]:
+    yield 'max_candidates', _value(stages.max_candidates)
     name, exponents, _ = stages.fusion
     yield 'fusion', name + (': cls^{:g} * factor^{:g}'.format(*exponents) if exponents else '')
     yield 'min_bbox_size', _value(stages.min_bbox_size)
@@ -57,6 +58,7 @@ def _stages(stages: Stages) -> Iterator[tuple[str, str]]:
         yield 'class_groups', str([group.tolist() for group in groups if len(group) > 1])
     voting = stages.voting
     yield 'voting', 'none' if voting is None else f'{voting.method}, voting_iou={voting.iou:g}'
+    yield 'calibration', str(stages.calibration or 'none')
     for key, value in stages.limits._asdict().items():
         yield key, _value(value)
 

@@ -1,8 +1,8 @@
 """The order of the stages that follow decoding. Heads, TTA, the tuner and ensembles all run this.
 
-fuse -> drop non-finite -> min_bbox_size -> consensus -> suppress -> vote -> calibration ->
-conf_thr -> max_per_class -> max_per_img. Voting and calibration change no ranking, so they run
-last, on the fewest boxes.
+max_candidates -> fuse -> drop non-finite -> min_bbox_size -> consensus -> suppress -> vote ->
+calibration -> conf_thr -> max_per_class -> max_per_img. Voting and calibration change no ranking,
+so they run last, on the fewest boxes.
 """
 
 from __future__ import annotations
@@ -31,6 +31,10 @@ def run(
     Without ``with_nms`` it stops before suppression and keeps the candidates' order. ``weights``
     has an entry for each of ``candidates.sources``. ``device`` is where mmcv's own methods run.
     """
+    if len(candidates.scores) > stages.max_candidates:
+        rows = strongest(candidates, stages.max_candidates)
+        kept = run(candidates.take(rows), stages, with_nms, weights, device)
+        return kept._replace(rows=rows[kept.rows])
     found, usable = _usable(candidates, stages)
     if stages.consensus and len(usable):
         found = found._replace(scores=rescored(found, stages.consensus))
@@ -57,6 +61,21 @@ def _usable(candidates: Candidates, stages: Stages) -> tuple[Candidates, np.ndar
         log_non_finite_once()
     found = Candidates(boxes, scores, labels, sources=sources)
     return found if len(rows) == len(scores) else found.take(rows), rows
+
+
+def strongest(candidates: Candidates, count: int) -> np.ndarray:
+    """The rows, rising, of the ``count`` candidates with the highest score * factor.
+
+    The fusion has no say, so that the tuner can try every fusion on the same few candidates.
+    """
+    scores, factors = candidates.scores, candidates.factors
+    if not 0 < count < len(scores):
+        return np.arange(min(count, len(scores)))
+    strength = scores if factors is None else scores * factors
+    strength = np.where(np.isfinite(strength), strength, -np.inf)
+    least = np.partition(strength, -count)[-count]
+    above, tied = np.flatnonzero(strength > least), np.flatnonzero(strength == least)
+    return np.sort(np.concatenate((above, tied[: count - len(above)])))
 
 
 def _check_labels(labels: np.ndarray, bound: int | None) -> None:

@@ -33,6 +33,7 @@ BOX_KEYS = (
 )
 POSTPROC_KEYS = (
     *('fusion', 'exponents', 'threshold_on', 'topk_on', 'multi_label', 'consensus', 'extra_fields'),
+    'max_candidates',
     *BOX_KEYS,
 )
 EXTRA_FIELDS = ('class_scores', 'prior_inds', 'levels')
@@ -75,6 +76,7 @@ def parse_stages(cfg: Mapping[str, Any], head: HeadTraits, key: str) -> Stages:
     return Stages(
         fusion=_fusion(own_key, own, head),
         min_bbox_size=_min_size(f'{key}.min_bbox_size', cfg.get('min_bbox_size'), head),
+        max_candidates=values.count(f'{own_key}.max_candidates', own.get('max_candidates')),
         consensus=values.fraction(f'{own_key}.consensus', _or(own.get('consensus'), 0)),
         suppression=suppression,
         class_groups=groups,

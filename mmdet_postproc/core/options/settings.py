@@ -106,6 +106,8 @@ class Stages:
     label_bound: int | None = None
     #: Maps the final scores. ``limits.conf_thr`` speaks of the mapped ones.
     calibration: ScoreMap | None = None
+    #: How many of an image's candidates enter the stages at all.
+    max_candidates: int = UNLIMITED
 
     @cached_property
     def uncalibrated_limits(self) -> Limits:
