@@ -97,3 +97,20 @@ def test_an_override_that_skips_the_plugin_fails(check):
     )
     assert status == 1
     assert f'SkippingHead.{SINGLE_HOOK} skips it' in output
+
+
+def test_classes_go_by_the_data_sets_names(check):
+    text = 'model = dict(test_cfg=dict(postproc=dict(conf_thr={"default": 0.3, "2": 0.5})))'
+    status, output = check(CONFIGS / 'fcos_r50.py', text)
+    assert status == 0, output
+    assert "classes 'person', 'bicycle'" in output
+    assert 'conf_thr 0.3 (car: 0.5)' in output
+
+
+def test_class_names_in_another_order_fail(check):
+    names = runtime.declared_names(runtime.load_config(CONFIGS / 'fcos_r50.py'), 'test')
+    text = f'model = dict(test_cfg=dict(postproc=dict(class_names={sorted(names)})))'
+    status, output = check(CONFIGS / 'fcos_r50.py', text)
+    assert status == 1
+    assert "'airplane' is class 0 in class_names" in output
+    assert 'class 4 in the data set' in output

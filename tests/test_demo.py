@@ -91,7 +91,7 @@ def test_scenes_repeat_and_keep_their_objects_inside():
 def test_the_picture_matches_each_object_once_and_by_class():
     a, b, c = [0, 0, 10, 10], [20, 0, 30, 10], [40, 0, 50, 10]
     scene = scenes.Scene(None, np.float32([a, b, c]), np.array([0, 0, 0]))
-    detections = runtime.Detections(
+    detections = runtime.Prediction(
         # past the best three, a hit, its duplicate, the wrong class
         boxes=np.float32([c, a, a, b]),
         scores=np.float32([0.1, 0.9, 0.8, 0.7]),

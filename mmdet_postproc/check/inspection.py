@@ -19,8 +19,8 @@ from ..runtime.common import explained
 _SIDE = 512  # the smallest image that every served detector takes
 
 
-def inspect(config: Any, checkpoint: str | None) -> tuple[Any, context.Record]:
-    """Return the plugin's head and what it saw, or raise an error that says what to change."""
+def inspect(config: Any, checkpoint: str | None) -> tuple[Any, context.Record, list[str]]:
+    """Return the plugin's head, what it saw and its class names, or say what to change."""
     _check_config(config)
     detector = runtime.build_detector(config, checkpoint)
     head = next((m for m in detector.modules() if isinstance(m, PostProcMixin)), None)
@@ -38,7 +38,8 @@ def inspect(config: Any, checkpoint: str | None) -> tuple[Any, context.Record]:
         ]
         culprit = ' or '.join(overrides) or type(detector).__name__
         raise InputError(f'the plugin was not reached: {culprit} skips it. Let it call super()')
-    return head, records[0]
+    names = runtime.class_names(runtime.declared_names(config, 'test'), detector, head)
+    return head, records[0], names
 
 
 def _check_config(config: Any) -> None:

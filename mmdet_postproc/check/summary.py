@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterator
+from typing import Any, Iterator, Sequence
 
 import numpy as np
 
 from ..core.options import Selection, Stages
 from ..core.options.settings import UNLIMITED
 from ..heads.context import Record
+from ..runtime.names import listed
 
 _SCOPES = {
     'level': 'candidates of each level',
@@ -17,13 +18,16 @@ _SCOPES = {
 }
 
 
-def describe(record: Record) -> Iterator[tuple[str, str]]:
+def describe(record: Record, names: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """``names`` is empty where neither the config nor the checkpoint names the classes."""
     options = record.options
+    if names:
+        yield 'classes', listed(names)
     if record.selected_by_plugin:
         yield from _selection(options.selection)
     else:
         yield 'selection', "the head's own code, at its own speed; see postproc_decode"
-    yield from _stages(options.stages)
+    yield from _stages(options.stages, names)
     yield 'extra_fields', ', '.join(options.extra_fields) or 'none'
 
 
@@ -37,7 +41,7 @@ def _selection(selection: Selection) -> Iterator[tuple[str, str]]:
     yield 'nms_pre', _value(selection.nms_pre) + ranking * (selection.nms_pre != UNLIMITED)
 
 
-def _stages(stages: Stages) -> Iterator[tuple[str, str]]:
+def _stages(stages: Stages, names: Sequence[str]) -> Iterator[tuple[str, str]]:
     yield 'max_candidates', _value(stages.max_candidates)
     name, exponents, _ = stages.fusion
     yield 'fusion', name + (': cls^{:g} * factor^{:g}'.format(*exponents) if exponents else '')
@@ -52,22 +56,26 @@ def _stages(stages: Stages) -> Iterator[tuple[str, str]]:
             keys['conf_type'] = keys['conf_type'] or 'max'
         if nms.max_num != UNLIMITED:
             keys['max_num'] = nms.max_num
-        yield 'nms', f'{nms.type}: ' + ', '.join(f'{k}={_value(v)}' for k, v in keys.items())
+        yield 'nms', f'{nms.type}: ' + ', '.join(f'{k}={_value(v, names)}' for k, v in keys.items())
     if stages.class_groups is not None:
         groups = (np.flatnonzero(stages.class_groups == g) for g in np.unique(stages.class_groups))
-        yield 'class_groups', str([group.tolist() for group in groups if len(group) > 1])
+        named = [[names[i] if names else int(i) for i in own] for own in groups if len(own) > 1]
+        yield 'class_groups', str(named)
     voting = stages.voting
     yield 'voting', 'none' if voting is None else f'{voting.method}, voting_iou={voting.iou:g}'
     yield 'calibration', str(stages.calibration or 'none')
     for key, value in stages.limits._asdict().items():
-        yield key, _value(value)
+        yield key, _value(value, names)
 
 
-def _value(value: Any) -> str:
+def _value(value: Any, names: Sequence[str] = ()) -> str:
     if isinstance(value, np.ndarray):
         entries = [_value(entry) for entry in value.tolist()] or ['none']
         usual = max(sorted(set(entries)), key=entries.count)
-        others = [f'class {i}: {entry}' for i, entry in enumerate(entries) if entry != usual]
+        named = zip(names or [f'class {label}' for label in range(len(entries))], entries)
+        if entries.count(usual) == 1 < len(entries):
+            return ', '.join(f'{name}: {entry}' for name, entry in named)
+        others = [f'{name}: {entry}' for name, entry in named if entry != usual]
         return usual + f' ({", ".join(others)})' * bool(others)
     if value is None or value in (UNLIMITED, -np.inf):
         return 'none'

@@ -28,7 +28,7 @@ class Result(NamedTuple):
     name: str
     mean_ap: float
     seconds: float  # the median post-processing time of one image
-    detections: list[runtime.Detections]
+    detections: list[runtime.Prediction]
 
 
 def compare(scenes: Sequence[Scene]) -> Iterator[Result]:

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
 from pycocotools.mask import iou
 
-from ..runtime import Detections
+from ..runtime import Prediction
 from .scenes import Scene
 
 _MATCH_IOU = 0.5
@@ -23,7 +23,7 @@ _STYLES = {
 }
 
 
-def save_picture(path: Path, scene: Scene, panels: Mapping[str, Detections]) -> None:
+def save_picture(path: Path, scene: Scene, panels: Mapping[str, Prediction]) -> None:
     """Save ``scene`` once for each of ``panels``, which maps a title to its detections."""
     rows = math.ceil(len(panels) / 2)
     figure = Figure(figsize=(14, 6 * rows + 0.3), constrained_layout=True)
@@ -36,7 +36,7 @@ def save_picture(path: Path, scene: Scene, panels: Mapping[str, Detections]) -> 
     figure.savefig(path, dpi=140 / math.sqrt(rows))
 
 
-def judge(scene: Scene, detections: Detections) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def judge(scene: Scene, detections: Prediction) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return the boxes of the correct detections, of the wrong ones and of the missed objects.
 
     Only the best detections count, as many as there are objects. Soft-NMS changes the scale of
@@ -60,7 +60,7 @@ def _xywh(boxes: np.ndarray) -> np.ndarray:
     return np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]])
 
 
-def _draw_panel(axes: Axes, title: str, scene: Scene, detections: Detections) -> None:
+def _draw_panel(axes: Axes, title: str, scene: Scene, detections: Prediction) -> None:
     correct, wrong, missed = judge(scene, detections)
     axes.set_title(f'{title}: {len(correct)} found, {len(missed)} missed, {len(wrong)} wrong')
     # Faded, so that the boxes stand out from shapes of the same colours.

@@ -14,6 +14,8 @@
     The options that point a config's test split at a data set in COCO format.
 ``build_detector(config, checkpoint=None)``
     The detector on the CPU, in evaluation mode.
+``declared_names(config, split)``, ``class_names(data_set, detector, head)``
+    The data set's class names, and those on which it, the checkpoint and the head agree.
 ``predict_tensor(detector, image)``
     One prediction on a prepared image of the shape (1, 3, H, W).
 ``run_test(config, detector)``
@@ -30,7 +32,7 @@ import argparse
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from .common import Detections, Evaluation, quiet
+from .common import Evaluation, Prediction, quiet
 
 if TYPE_CHECKING:
     from .calls import (
@@ -39,7 +41,9 @@ if TYPE_CHECKING:
         ConfigDict,
         Split,
         build_detector,
+        class_names,
         coco_test_options,
+        declared_names,
         load_config,
         plain,
         predict_tensor,
@@ -51,12 +55,14 @@ __all__ = [
     'NAME',
     'POSTPROCESS_METHOD',
     'ConfigDict',
-    'Detections',
     'Evaluation',
+    'Prediction',
     'Split',
     'add_cfg_options',
     'build_detector',
+    'class_names',
     'coco_test_options',
+    'declared_names',
     'load_config',
     'plain',
     'predict_tensor',

@@ -14,7 +14,8 @@ from ..errors import InputError
 from ..heads import PostProcMixin
 from ..heads.guards import twin_name
 from ..stack import MMDET2
-from .common import Detections, explained
+from .common import Prediction, explained
+from .names import agreed_names
 
 if MMDET2:
     from . import mmdet2 as backend
@@ -96,6 +97,7 @@ def _load_weights(detector: nn.Module, checkpoint: str) -> None:
         weights = type(stored)((re.sub(r'^module\.', '', k), v) for k, v in stored.items())
         if hasattr(stored, '_metadata'):  # the layers' versions, by which they rename old keys
             weights._metadata = stored._metadata
+        detector.checkpoint_classes = backend.checkpoint_names(content.get('meta') or {})
         missing = set(detector.load_state_dict(weights, strict=False).missing_keys)
     unset = [name for name, _ in detector.named_parameters() if name in missing]
     if unset:
@@ -103,6 +105,34 @@ def _load_weights(detector: nn.Module, checkpoint: str) -> None:
             f"the checkpoint {checkpoint} lacks {len(unset)} of the detector's parameters, "
             f'such as {unset[0]}'
         )
+
+
+def declared_names(config: Any, split: str) -> list[str]:
+    """The classes that a split's data set is configured with. Its files need not exist."""
+    dataset = _innermost((backend.split_settings(config, split) or {}).get('dataset'))
+    if not dataset:
+        return []
+    with explained(f'cannot tell the classes of the {split} split'):
+        backend.enter_scope(config)
+        return list(map(str, backend.declared_names(dataset) or ()))
+
+
+def _innermost(dataset: Any) -> Any:
+    """The settings of the first data set inside any lists and wrappers."""
+    if dataset and isinstance(dataset, (list, tuple)):
+        return _innermost(dataset[0])
+    inner = dataset and (dataset.get('dataset') or dataset.get('datasets'))
+    return _innermost(inner) if inner else dataset
+
+
+def class_names(data_set: Sequence[str], detector: nn.Module, head: Any) -> list[str]:
+    """The names of the head's classes, or none. Lists that disagree on a label are refused."""
+    lists = {
+        'class_names': ((head.test_cfg or {}).get('postproc') or {}).get('class_names'),
+        'the data set': data_set,
+        'the checkpoint': getattr(detector, 'checkpoint_classes', None),
+    }
+    return agreed_names(lists, head.num_classes)
 
 
 class Split:
@@ -121,14 +151,18 @@ class Split:
             self._dataset = backend.build_dataset(settings)
             parts = _parts(self._dataset)
             self.samples = [sample for part in parts for sample in backend.samples(part)]
-            self.class_names = tuple(map(str, backend.class_names(parts[0]) or ()))
+            names = [tuple(map(str, backend.class_names(part) or ())) for part in parts]
+        self.class_names = names[0]
+        agreed_names({f'data set {i + 1}': own for i, own in enumerate(names)}, len(names[0]))
+        #: What the config scores this split with, and that one's options if it is ``COCO_METRIC``.
+        self.evaluator, self.evaluator_options = backend.evaluator(config, name, parts[0])
         self.annotation_files = [str(getattr(part, 'ann_file', '')) for part in parts]
         test = backend.split_settings(config, 'test')
         self.is_test = test is not None and test['dataset'] == settings['dataset']
 
     def predict(
         self, detector: nn.Module, indices: Sequence[int], device: torch.device
-    ) -> Iterator[list[Detections]]:
+    ) -> Iterator[list[Prediction]]:
         """Predict these images in batches, as mmdet's test loop would."""
         with explained('cannot predict'):
             yield from backend.predict(detector, self._dataset, self._settings, indices, device)

@@ -7,7 +7,7 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,12 +22,15 @@ OBJECT, CROWD, DIFFICULT = range(3)
 #: The label of a region that is ignored for every class.
 ANY_CLASS = -1
 
+#: What ``Split.evaluator`` is where the config scores by COCO's rules.
+COCO_METRIC = 'CocoMetric'
+
 #: The keys under which mmdet notes an image's size at each step of its preparation.
 SHAPE_KEYS = ('ori_shape', 'img_shape', 'pad_shape', 'batch_input_shape')
 
 
-class Detections(NamedTuple):
-    """The detections of one image, in its original pixels and in no particular order."""
+class Prediction(NamedTuple):
+    """What a detector gave for one image, in its original pixels and in no particular order."""
 
     boxes: np.ndarray  # (N, 4), x1 y1 x2 y2
     scores: np.ndarray  # (N,)
@@ -38,7 +41,7 @@ class Evaluation(NamedTuple):
     """The outcome of a test loop."""
 
     metrics: dict[str, float]  # under mmdet's names, such as 'bbox_mAP', without a prefix
-    detections: list[Detections]  # in the order of the data set
+    detections: list[Prediction]  # in the order of the data set
 
 
 class Truth(NamedTuple):
@@ -56,16 +59,6 @@ class Truth(NamedTuple):
         boxes = boxes.reshape(-1, 4)
         boxes[:, 2:] -= boxes[:, :2]
         return cls(boxes, np.array(labels, np.int64), np.array(kinds, np.int64))
-
-    @classmethod
-    def from_coco(cls, annotations: Sequence[Any], label_of: Mapping[Any, int]) -> Truth:
-        """mmdet's COCO data sets drop thin boxes for training, but its metric counts them."""
-        known = [entry for entry in annotations if entry['category_id'] in label_of]
-        return cls(
-            np.array([entry['bbox'] for entry in known], np.float64).reshape(-1, 4),
-            np.array([label_of[entry['category_id']] for entry in known], np.int64),
-            np.array([CROWD if entry.get('iscrowd') else OBJECT for entry in known], np.int64),
-        )
 
 
 class Sample(NamedTuple):

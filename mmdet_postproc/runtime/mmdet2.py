@@ -21,14 +21,16 @@ from mmdet.utils import build_dp, get_device, replace_cfg_vals, update_data_root
 from torch import nn
 from torch.utils.data import DataLoader
 
+from .annotations import check_categories, coco_truths
 from .common import (
     ANY_CLASS,
+    COCO_METRIC,
     CROWD,
     DIFFICULT,
     OBJECT,
     SHAPE_KEYS,
-    Detections,
     Evaluation,
+    Prediction,
     Sample,
     Truth,
 )
@@ -96,17 +98,36 @@ def class_names(dataset: Any) -> Sequence[str] | None:
     return dataset.CLASSES
 
 
+def declared_names(dataset: Mapping[str, Any]) -> Sequence[str] | None:
+    kind = datasets.DATASETS.get(dataset.get('type', 'CustomDataset'))
+    return kind and kind.get_classes(dataset.get('classes'))
+
+
+def checkpoint_names(meta: Mapping[str, Any]) -> Sequence[str] | None:
+    return meta.get('CLASSES')
+
+
+def evaluator(config: Config, name: str, dataset: Any) -> tuple[str, dict[str, Any]]:
+    if type(dataset).evaluate is datasets.CocoDataset.evaluate:
+        return COCO_METRIC, plain(config).get('evaluation') or {}
+    return f'{type(dataset).__name__}.evaluate', {}
+
+
 def samples(dataset: Any) -> Iterator[Sample]:
-    readers = ('get_ann_info', '_parse_ann_info')
-    stock = datasets.CocoDataset
-    is_coco = all(getattr(type(dataset), name, None) is getattr(stock, name) for name in readers)
+    def is_stock(name: str) -> bool:
+        return getattr(type(dataset), name, None) is getattr(datasets.CocoDataset, name)
+
+    entries = dataset.data_infos
+    paths = [os.path.join(dataset.img_prefix or '', entry['filename']) for entry in entries]
+    if is_stock('load_annotations'):
+        if is_stock('get_ann_info') and is_stock('_parse_ann_info'):
+            ids = [entry['id'] for entry in entries]
+            with dataset.file_client.get_local_path(dataset.ann_file) as local:
+                yield from map(Sample, paths, coco_truths(str(local), dataset.CLASSES, ids), ids)
+            return
+        check_categories(dataset.ann_file, dataset.coco, dataset.CLASSES)
     ignored = DIFFICULT if isinstance(dataset, datasets.XMLDataset) else CROWD
-    for index, entry in enumerate(dataset.data_infos):
-        path = os.path.join(dataset.img_prefix or '', entry['filename'])
-        if is_coco:
-            annotations = dataset.coco.loadAnns(dataset.coco.get_ann_ids(img_ids=[entry['id']]))
-            yield Sample(path, Truth.from_coco(annotations, dataset.cat2label), entry['id'])
-            continue
+    for index, path in enumerate(paths):
         found = dataset.get_ann_info(index)
         regions = found.get('bboxes_ignore')
         regions = [] if regions is None else regions
@@ -125,7 +146,7 @@ def predict(
     settings: Mapping[str, Any],
     indices: Sequence[int],
     device: torch.device,
-) -> Iterator[list[Detections]]:
+) -> Iterator[list[Prediction]]:
     size = settings['batch_size']
     batches = DataLoader(
         dataset,
@@ -161,8 +182,8 @@ def run_test(config: Config, detector: nn.Module) -> Evaluation:
     return Evaluation(dict(metrics), [_join_classes(result) for result in results])
 
 
-def _join_classes(per_class: Sequence[np.ndarray]) -> Detections:
+def _join_classes(per_class: Sequence[np.ndarray]) -> Prediction:
     """mmdet 2 gives an image one (N, 5) array for each class, with the score in the last column."""
     rows = np.concatenate(per_class)
     labels = np.repeat(np.arange(len(per_class)), [len(found) for found in per_class])
-    return Detections(rows[:, :4], rows[:, 4], labels)
+    return Prediction(rows[:, :4], rows[:, 4], labels)

@@ -20,7 +20,18 @@ from mmengine.registry import init_default_scope
 from mmengine.runner import CheckpointLoader, Runner, autocast
 from torch import nn
 
-from .common import CROWD, DIFFICULT, OBJECT, SHAPE_KEYS, Detections, Evaluation, Sample, Truth
+from .annotations import check_categories, coco_truths
+from .common import (
+    COCO_METRIC,
+    CROWD,
+    DIFFICULT,
+    OBJECT,
+    SHAPE_KEYS,
+    Evaluation,
+    Prediction,
+    Sample,
+    Truth,
+)
 
 __all__ = ['MODELS', 'CheckpointLoader', 'Config', 'ConfigDict', 'DictAction']
 
@@ -77,16 +88,37 @@ def class_names(dataset: Any) -> Sequence[str] | None:
     return dataset.metainfo.get('classes')
 
 
+def declared_names(dataset: Mapping[str, Any]) -> Sequence[str] | None:
+    kind = DATASETS.get(dataset.get('type', 'BaseDetDataset'))
+    return kind and kind._load_metainfo(dataset.get('metainfo')).get('classes')
+
+
+def checkpoint_names(meta: Mapping[str, Any]) -> Sequence[str] | None:
+    own = meta.get('dataset_meta') or {}
+    return own.get('classes') or own.get('CLASSES') or meta.get('CLASSES')
+
+
+def evaluator(config: Config, name: str, dataset: Any) -> tuple[str, dict[str, Any]]:
+    given = plain(config).get(f'{name}_evaluator') or []
+    given = given.get('metrics', given) if isinstance(given, dict) else given
+    metrics = [given] if isinstance(given, dict) else given
+    kinds = {str(metric.get('type')).rpartition('.')[2]: metric for metric in reversed(metrics)}
+    return (COCO_METRIC, kinds['CocoMetric']) if 'CocoMetric' in kinds else (', '.join(kinds), {})
+
+
 def samples(dataset: Any) -> Iterator[Sample]:
-    entries = (dataset.get_data_info(index) for index in range(len(dataset)))
-    readers = ('load_data_list', 'parse_data_info')
-    if all(getattr(type(dataset), name, None) is getattr(CocoDataset, name) for name in readers):
+    def is_stock(name: str) -> bool:
+        return getattr(type(dataset), name, None) is getattr(CocoDataset, name)
+
+    entries = [dataset.get_data_info(index) for index in range(len(dataset))]
+    if is_stock('load_data_list'):
+        classes = dataset.metainfo['classes']
         with get_local_path(dataset.ann_file, backend_args=dataset.backend_args) as path:
-            by_image = dataset.COCOAPI(path).imgToAnns
-        for entry in entries:
-            truth = Truth.from_coco(by_image[entry['img_id']], dataset.cat2label)
-            yield Sample(entry['img_path'], truth, entry['img_id'])
-        return
+            if is_stock('parse_data_info'):
+                paths, ids = ([entry[key] for entry in entries] for key in ('img_path', 'img_id'))
+                yield from map(Sample, paths, coco_truths(str(path), classes, ids), ids)
+                return
+            check_categories(str(path), dataset.COCOAPI(path), classes)
     ignored = DIFFICULT if isinstance(dataset, XMLDataset) else CROWD
     for entry in entries:
         instances = entry.get('instances', ())
@@ -104,7 +136,7 @@ def predict(
     settings: Mapping[str, Any],
     indices: Sequence[int],
     device: torch.device,
-) -> Iterator[list[Detections]]:
+) -> Iterator[list[Prediction]]:
     loader = dict(
         dataset=dataset,
         sampler=list(indices),
@@ -146,7 +178,7 @@ class _Collector(Hook):
     """Keeps the detections, which the runner hands only to its hooks and its evaluator."""
 
     def __init__(self) -> None:
-        self.detections: list[Detections] = []
+        self.detections: list[Prediction] = []
 
     def after_test_iter(
         self, runner: Runner, batch_idx: int, data_batch: Any = None, outputs: Sequence = ()
@@ -154,7 +186,7 @@ class _Collector(Hook):
         self.detections.extend(map(_detections, outputs))
 
 
-def _detections(sample: Any) -> Detections:
+def _detections(sample: Any) -> Prediction:
     found = sample.pred_instances
     boxes = getattr(found.bboxes, 'tensor', found.bboxes)
-    return Detections(*(values.cpu().numpy() for values in (boxes, found.scores, found.labels)))
+    return Prediction(*(values.cpu().numpy() for values in (boxes, found.scores, found.labels)))

@@ -44,7 +44,7 @@ class Probe:
         self._records += records
         return results
 
-    def candidates(self, results: Sequence[runtime.Detections]) -> list[Candidates]:
+    def candidates(self, results: Sequence[runtime.Prediction]) -> list[Candidates]:
         """Those of the latest batch, if the pipeline turns them into the detector's results."""
         records, self._records = self._records, []
         name = type(self._head).__name__
