@@ -7,16 +7,17 @@ from typing import Any
 
 import numpy as np
 
+from .box_units import are_normalised
 from .core import pipeline
-from .core.candidates import Candidates, as_array, log_non_finite_once
+from .core.candidates import Candidates, as_array, check_count, log_non_finite_once, pool
 from .core.options import Classes, Stages, cached, parse_nms, values
 from .core.suppress import fuse_boxes
+from .core.tracing import is_tracing
 from .errors import InputError
 
 __all__ = ['batched_nms', 'weighted_boxes_fusion']
 
-# Normalised boxes stray a little past 0..1, and no image is this small in pixels.
-_NORMALISED_BELOW = 1.5
+_NOTHING = Candidates(np.zeros((0, 4)), np.zeros(0), np.zeros(0, np.int64))
 
 
 def batched_nms(
@@ -31,7 +32,8 @@ def batched_nms(
     Args:
         boxes: (n, 4) as x1, y1, x2, y2. A tensor on any device, or an array.
         scores: (n,).
-        idxs: (n,) whole numbers. Boxes of different values never suppress each other.
+        idxs: (n,) whole numbers. Boxes of different values never suppress each other. None
+            where they are not needed: with ``class_agnostic``, or without ``nms_cfg``.
         nms_cfg: as ``test_cfg.nms``, of any type. None only sorts.
         class_agnostic: ignore ``idxs``. The same key in ``nms_cfg`` comes first.
 
@@ -41,7 +43,10 @@ def batched_nms(
         the earlier comes first. Boxes with a non-finite value are dropped. With ``wbf``, ``keep``
         names the best member of each fused box.
     """
-    found = Candidates(_array(boxes, np.float32), _array(scores, np.float32), _labels(idxs))
+    _refuse_tracing('batched_nms')
+    given = _array(scores, np.float32)
+    labels = np.zeros(given.shape, np.int64) if idxs is None else _labels(idxs)
+    found = Candidates(_array(boxes, np.float32), given, labels)
     if found.boxes.shape == (0,):
         found = found._replace(boxes=found.boxes.reshape(0, 4))
     _check_shapes(found, 'boxes, scores and idxs')
@@ -52,6 +57,9 @@ def batched_nms(
     ):
         classes = int(found.labels.max(initial=0)) + 1
     stages = cached(_nms_stages, nms_cfg, classes, class_agnostic)
+    method = stages.suppression
+    if idxs is None and method is not None and (classes or not method.class_agnostic):
+        raise InputError('idxs=None needs class_agnostic=True and one iou_threshold')
     device = getattr(boxes, 'device', 'cpu')
     result = pipeline.run(found, stages, device=device)
     dets = np.concatenate((result.boxes, result.scores[:, None]), 1)
@@ -69,7 +77,7 @@ def batched_nms(
     # Index the inputs for whatever suppression leaves as it is, to keep precision and gradients.
     dtype = torch.promote_types(boxes.dtype, scores.dtype)
     new = new.to(dtype)
-    kind = stages.suppression.type if stages.suppression else 'nms'
+    kind = method.type if method else 'nms'
     kept_boxes = new[:, :-1] if kind == 'wbf' or len(keep) == 0 else boxes[keep].to(dtype)
     kept_scores = scores[keep].to(dtype) if kind == 'nms' else new[:, -1]
     return torch.cat((kept_boxes, kept_scores[:, None]), 1), keep
@@ -88,20 +96,22 @@ def weighted_boxes_fusion(
     """Fuse the detections of several models: a drop-in for ensemble-boxes' function.
 
     Args:
-        boxes_list: for each model (n, 4) as x1, y1, x2, y2; lists, arrays or tensors. If every
-            coordinate is within +-1.5 they count as normalised and are clipped to 0..1. Swapped
+        boxes_list: for each model (n, 4) as x1, y1, x2, y2; lists, arrays or tensors. If most
+            coordinates are within +-1.5 they count as normalised and are clipped to 0..1. Swapped
             corners are put in order, and boxes without area or with a non-finite value dropped.
         scores_list: for each model (n,).
         labels_list: for each model (n,) whole numbers.
         weights: one for each model; all 1 if None.
         iou_thr: a box joins the cluster that it overlaps most, if by more than this.
         skip_box_thr: boxes that score below this are dropped first.
-        conf_type: 'avg', 'max', 'box_and_model_avg' or 'absent_model_aware_avg'.
+        conf_type: 'avg', 'max', 'box_and_model_avg' or 'absent_model_aware_avg'; or
+            'matched_avg', which ensemble-boxes lacks: one box of each model to a cluster.
         allows_overflow: let an 'avg' score pass 1.
 
     Returns:
         Boxes, scores and labels as float64 arrays, by falling score.
     """
+    _refuse_tracing('weighted_boxes_fusion')
     models = len(boxes_list)
     if not models == len(scores_list) == len(labels_list):
         raise InputError('boxes_list, scores_list and labels_list need one entry for each model')
@@ -123,6 +133,14 @@ def weighted_boxes_fusion(
     return boxes[order], scores[order], found.labels[rows[order]].astype(np.float64)
 
 
+def _refuse_tracing(name: str) -> None:
+    if is_tracing():
+        raise InputError(
+            f'ops.{name} cannot be traced or exported: the graph would hold the boxes of this one '
+            'call as constants. Call it on the outputs of the traced model'
+        )
+
+
 def _nms_stages(cfg: Any, classes: int | None, class_agnostic: bool) -> Stages:
     if isinstance(cfg, Mapping):
         cfg = {'class_agnostic': class_agnostic, **cfg}
@@ -136,18 +154,20 @@ def _pooled(
     boxes_list: Sequence[Any], scores_list: Sequence[Any], labels_list: Sequence[Any], floor: float
 ) -> Candidates:
     """The usable boxes of all models, in float64."""
-    parts = [(np.zeros((0, 4)), np.zeros(0), np.zeros(0, np.int64), np.zeros(0, np.int64))]
+    parts = []
     for model, (boxes, scores, labels) in enumerate(zip(boxes_list, scores_list, labels_list)):
         part = Candidates(_array(boxes, np.float64), _array(scores, np.float64), _labels(labels))
-        if part.boxes.size or part.scores.size or part.labels.size:
-            _check_shapes(part, f'the boxes, scores and labels of model {model}', columns=4)
-            parts.append((*part[:3], np.full(len(part.labels), model, np.int64)))
-    boxes, scores, labels, sources = map(np.concatenate, zip(*parts))
+        if not (part.boxes.size or part.scores.size or part.labels.size):
+            part = _NOTHING
+        _check_shapes(part, f'the boxes, scores and labels of model {model}', columns=4)
+        parts.append(part)
+    boxes, scores, labels, _, _, sources = pool(parts or [_NOTHING])
+    check_count(len(scores))
     finite = np.isfinite(boxes).all(1) & np.isfinite(scores)
     if not finite.all():
         log_non_finite_once()
         boxes[~finite] = 0
-    if np.abs(boxes).max(initial=0) < _NORMALISED_BELOW:
+    if are_normalised({f'model {model}': part.boxes for model, part in enumerate(parts)}):
         boxes = boxes.clip(0, 1)
     x1, y1, x2, y2 = boxes.T
     boxes = np.stack(

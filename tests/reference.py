@@ -133,12 +133,15 @@ def select(cls_maps, factor_maps, classes, selection, fuse, activated=False):
         for prior, label in np.ndindex(*raw.shape):
             if np.isnan(scores[prior, label]) or np.isnan(factors[prior, 0]):
                 continue
+            uses_fused = 'fused' in (selection.threshold_on, selection.topk_on)
+            if uses_fused and not np.isfinite(kinds['fused'][prior, label]):
+                continue
             if not selection.multi_label and label != best[prior]:
                 continue
             tested, floor = kinds[selection.threshold_on][prior, label], F(selection.score_thr)
             if not (tested >= floor if selection.inclusive else tested > floor):
                 continue
-            if factors[prior, 0] >= F(selection.factor_thr or 0):
+            if factors[prior, 0] >= F(selection.factor_thr or -np.inf):
                 pool = pools.setdefault(0 if selection.topk_scope == 'image' else level, [])
                 pool.append(((level, prior, label), kinds[selection.topk_on][prior, label]))
     for pool in pools.values():

@@ -1,5 +1,6 @@
 """The public functions against mmcv and ensemble-boxes, and on the inputs that those get wrong."""
 
+import io
 import subprocess
 import sys
 
@@ -11,7 +12,7 @@ import torch
 from bench.scenes import clustered_boxes
 
 from mmdet_postproc import InputError, ops
-from mmdet_postproc.core import pipeline, suppress
+from mmdet_postproc.core import candidates, suppress
 
 NMS = dict(type='nms', iou_threshold=0.5)
 EVERY_TYPE = [None, NMS, dict(type='soft_nms'), dict(type='matrix_nms'), dict(type='wbf')]
@@ -72,6 +73,33 @@ def test_arrays_views_gradients_and_any_whole_labels():
     assert joined.grad.sum() == dets.numel()
 
 
+@pytest.mark.parametrize('rest', [(NMS, True), (dict(NMS, class_agnostic=True),), (None,)])
+def test_idxs_may_be_none_where_mmcv_takes_that(rest):
+    arguments = (*tensors()[:2], None, *rest)
+    assert all(map(torch.equal, ops.batched_nms(*arguments), mmcv.ops.batched_nms(*arguments)))
+
+
+class Calls(torch.nn.Module):
+    def __init__(self, name):
+        super().__init__()
+        self.name = name
+
+    def forward(self, boxes, scores, labels):
+        if self.name == 'batched_nms':
+            return ops.batched_nms(boxes, scores, labels, NMS)[0]
+        return torch.from_numpy(ops.weighted_boxes_fusion([boxes], [scores], [labels])[0])
+
+
+@pytest.mark.filterwarnings('ignore')
+@pytest.mark.parametrize('name', ops.__all__)
+def test_a_trace_is_refused(name):
+    with pytest.raises(InputError, match=f'{name} cannot be traced'):
+        torch.jit.trace(Calls(name), tensors())
+    by_tracing = dict(dynamo=False) if torch.__version__ >= '2.5' else {}
+    with pytest.raises(InputError, match=f'{name} cannot be traced'):
+        torch.onnx.export(Calls(name), tensors(), io.BytesIO(), **by_tracing)
+
+
 def test_the_result_does_not_depend_on_the_count():
     copies = torch.tensor([BOX] * 10_000).float(), torch.ones(10_000), torch.arange(10_000) % 80
     assert ops.batched_nms(*copies, NMS, class_agnostic=True)[1].tolist() == [0]
@@ -104,6 +132,8 @@ def test_operators_of_mmcv_and_in_its_style():
         (([BOX], [0.5], [0.5], NMS), 'whole numbers'),
         (([BOX], [0.5], [-1], dict(iou_threshold=[0.5, 0.5])), 'labels from 0'),
         (([BOX], [0.5], [2], dict(iou_threshold=[0.5, 0.5])), '2 entries'),
+        (([BOX], [0.5], None, NMS), 'class_agnostic'),
+        (([BOX], [0.5], None, dict(iou_threshold=[0.5, 0.1]), True), 'one iou_threshold'),
         (([BOX], [-0.5], [0], dict(type='wbf')), 'negative'),
     ],
 )
@@ -136,9 +166,11 @@ def test_input_past_the_limits_is_refused(monkeypatch):
     for cfg in EVERY_TYPE[1:]:
         with pytest.raises(InputError, match='pairs of overlapping boxes'):
             ops.batched_nms(*tensors(), cfg)
-    monkeypatch.setattr(pipeline, 'MAX_CANDIDATES', 399)
+    monkeypatch.setattr(candidates, 'MAX_CANDIDATES', 399)
     with pytest.raises(InputError, match='past the limit'):
         ops.batched_nms(*tensors(), None)
+    with pytest.raises(InputError, match='past the limit'):
+        ops.weighted_boxes_fusion(*([field] for field in tensors()))
 
 
 @pytest.mark.filterwarnings('ignore')
@@ -176,6 +208,26 @@ def test_wbf_stays_within_one(overflow, score):
     lists = [[BOX, BOX], []], [[0.9, 0.9], []], [[0, 0], []]
     result = ops.weighted_boxes_fusion(*lists, weights=[3, 1], allows_overflow=overflow)
     assert result[1] == pytest.approx([score])
+
+
+@pytest.mark.parametrize('stray', [1.49, 1.5, 2, 640, 1e300])
+def test_one_stray_coordinate_does_not_make_wbf_take_pixels(stray):
+    boxes = [[[0.8, 0.8, 1.4, 1.4], [0.1, 0.1, stray, 0.3]], [[0.8, 0.8, 1, 1]]]
+    fused, scores, _ = ops.weighted_boxes_fusion(boxes, [[0.9, 0.2], [0.8]], [[0, 1], [0]])
+    assert scores == pytest.approx([0.85, 0.1])
+    assert fused.tolist() == [[0.8, 0.8, 1, 1], [0.1, 0.1, 1, 0.3]]
+
+
+def test_wbf_takes_pixels_among_padding_and_refuses_mixed_units():
+    boxes = [[0, 0, 0, 0]] * 5 + [[-1, -1, -1, -1]] * 5 + [[0, 1, 30, 40]]
+    assert ops.weighted_boxes_fusion([boxes], [[0.5] * 11], [[0] * 11])[0].tolist() == boxes[-1:]
+    with pytest.raises(InputError, match='model 1 are normalised.*model 0 are in pixels'):
+        ops.weighted_boxes_fusion([[BOX], [[0.1, 0.1, 0.5, 0.5]]], [[0.5]] * 2, [[0]] * 2)
+
+
+def test_wbf_ends_on_boxes_past_the_range_of_float32():
+    boxes = np.tile([-1e300, -1e300, 1e300, 1e300], (200, 1))
+    assert len(ops.weighted_boxes_fusion([boxes], [np.ones(200)], [np.zeros(200)])[1]) == 200
 
 
 def test_wbf_drops_what_is_not_finite():

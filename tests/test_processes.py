@@ -109,6 +109,7 @@ def test_each_kernel_is_compiled_for_one_signature():
     assert max(counts) == 1
 
 
+@pytest.mark.one_stack
 @pytest.mark.parametrize('has_home', [True, False])
 def test_a_read_only_install_and_processes_that_start_at_once(tmp_path, has_home):
     package = tmp_path / 'mmdet_postproc'

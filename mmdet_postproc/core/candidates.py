@@ -12,6 +12,7 @@ from ..errors import InputError
 
 #: The most candidates of one image, or boxes of one call. They take about 200 bytes each.
 MAX_CANDIDATES = 20_000_000
+_FLOAT, _WHOLE = np.dtype(np.float32), np.dtype(np.int64)
 
 
 class Candidates(NamedTuple):
@@ -27,6 +28,41 @@ class Candidates(NamedTuple):
     factors: np.ndarray | None = None  # (n,) float32 centerness, IoU or objectness
     sizes: np.ndarray | None = None  # (n, 2) width and height, only for another geometry
     sources: np.ndarray | None = None  # (n,) int64: the view or model that each came from
+
+    def check(self, weights: Sequence[float] | None = None) -> None:
+        """Refuse what a kernel, which checks no index, could not read safely.
+
+        ``weights`` must have an entry for each of the ``sources``.
+        """
+        boxes, scores, labels, factors, sizes, sources = self
+        rows = scores.shape
+        fits = (
+            boxes.ndim == 2
+            and boxes.shape[1] >= 4
+            and boxes.shape[:1] == rows == labels.shape
+            and boxes.dtype == scores.dtype == _FLOAT
+            and labels.dtype == _WHOLE
+            and (factors is None or (factors.shape, factors.dtype) == (rows, _FLOAT))
+            and (sizes is None or (sizes.shape, sizes.dtype) == ((*rows, 2), _FLOAT))
+            and (sources is None or (sources.shape, sources.dtype) == (rows, _WHOLE))
+        )
+        if not fits:
+            given = ((name, f) for name, f in self._asdict().items() if f is not None)
+            raise InputError(
+                'candidates need a box of 4 or more numbers, a score and a label each, as float32 '
+                'and int64, but there are '
+                + ', '.join(f'{name} {field.shape} {field.dtype}' for name, field in given)
+            )
+        check_count(rows[0])
+        if weights is not None and not (0 < sum(weights) < np.inf and min(weights) >= 0):
+            raise InputError(f'weights must be finite, from 0 up and not all 0, but are {weights}')
+        if sources is not None and rows[0]:
+            count = 0 if weights is None else len(weights)
+            if not 0 <= sources.min() <= sources.max() < count:
+                raise InputError(
+                    f'each view or model needs a weight: there are {count} weights, and sources '
+                    f'from {sources.min()} to {sources.max()}'
+                )
 
     def take(self, rows: np.ndarray) -> Candidates:
         return Candidates._make(None if field is None else field.take(rows, 0) for field in self)
@@ -54,6 +90,11 @@ def pool(parts: Sequence[Candidates]) -> Candidates:
 def as_array(values: Any, dtype: Any) -> np.ndarray:
     array = np.ascontiguousarray(values, dtype)
     return array if array.flags.writeable else array.copy()
+
+
+def check_count(boxes: int) -> None:
+    if boxes > MAX_CANDIDATES:
+        refuse_count('boxes', 'pass fewer, or one class at a time')
 
 
 def refuse_count(what: str, remedy: str) -> None:

@@ -21,8 +21,13 @@ def power_product(scores: Any, factors: Any, exponents: tuple[float, float]) -> 
 
 
 def fuse(scores: np.ndarray, factors: np.ndarray | None, fusion: Fusion) -> np.ndarray:
+    if factors is None and (fusion.exponents is None or fusion.exponents[1]):
+        raise InputError(f'fusion {fusion.name!r} needs a score factor for each candidate')
     if fusion.exponents is not None:
-        return power_product(scores, factors, fusion.exponents)
+        if fusion.exponents in ((1, 0), (1, 1)):
+            return power_product(scores, factors, fusion.exponents)
+        with np.errstate(invalid='ignore'):  # the root of a negative value is dropped later
+            return power_product(scores, factors, fusion.exponents)
     assert fusion.function is not None
     assert factors is not None
     fused = np.array(fusion.function(scores.copy(), factors.copy()), np.float32)

@@ -12,7 +12,7 @@ from typing import Any, Sequence
 import numpy as np
 
 from ..errors import InputError
-from .candidates import MAX_CANDIDATES, Candidates, Detections, log_non_finite_once, refuse_count
+from .candidates import Candidates, Detections, log_non_finite_once
 from .fuse import fuse
 from .kernels.limit import usable_rows
 from .options.settings import Stages
@@ -31,6 +31,7 @@ def run(
     Without ``with_nms`` it stops before suppression and keeps the candidates' order. ``weights``
     has an entry for each of ``candidates.sources``. ``device`` is where mmcv's own methods run.
     """
+    candidates.check(weights)
     if len(candidates.scores) > stages.max_candidates:
         rows = strongest(candidates, stages.max_candidates)
         kept = run(candidates.take(rows), stages, with_nms, weights, device)
@@ -52,8 +53,6 @@ def run(
 def _usable(candidates: Candidates, stages: Stages) -> tuple[Candidates, np.ndarray]:
     """The finite, large enough candidates with their fused scores, and their rows."""
     boxes, scores, labels, factors, sizes, sources = candidates
-    if len(scores) > MAX_CANDIDATES:
-        refuse_count('boxes', 'pass fewer, or one class at a time')
     scores = fuse(scores, factors, stages.fusion)
     min_size = -np.inf if stages.min_bbox_size is None else stages.min_bbox_size
     rows, all_finite = usable_rows(boxes, scores, boxes if sizes is None else sizes, min_size)

@@ -136,3 +136,19 @@ def test_any_config_gives_a_clear_error_or_a_sound_result(top, kind, nms, postpr
     result = pipeline.run(Candidates(boxes, scores, labels, scores), stages)
     assert np.isfinite(result.boxes).all()
     assert (np.diff(result.scores) <= 0).all()
+
+
+@pytest.mark.parametrize(
+    'imports, name, expected',
+    [
+        ('from mmcv.ops import nms', 'nms', 'nms'),
+        ('import mmcv.ops', 'mmcv.ops.soft_nms', 'soft_nms'),
+    ],
+)
+def test_a_pure_python_config_names_the_method_by_its_function(tmp_path, imports, name, expected):
+    mmengine = pytest.importorskip('mmengine')
+    path = tmp_path / 'config.py'
+    path.write_text(f'{imports}\ntest_cfg = dict(nms=dict(type={name}, iou_threshold=0.5))\n')
+    cfg = mmengine.Config.fromfile(path, lazy_import=True).test_cfg
+    for form in (cfg, cfg.to_dict(), cfg._to_lazy_dict()):
+        assert cached(parse, form, HEAD).stages.suppression.type == expected

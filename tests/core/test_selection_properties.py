@@ -7,18 +7,17 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mmdet_postproc.core import select
 from mmdet_postproc.core.fuse import fuse
 from mmdet_postproc.core.options.settings import UNLIMITED, Fusion, Selection
 from mmdet_postproc.core.select import Field, Outputs, settle
-from mmdet_postproc.core.select.activation import activate
-from mmdet_postproc.core.select.device import scan_on_device
 from mmdet_postproc.core.select.host import scan_on_host
 from mmdet_postproc.core.select.rule import scan_rule
 
 kinds = st.sampled_from(['cls', 'fused'])
 selections = st.builds(
     Selection,
-    score_thr=st.sampled_from([-1.0, 0.0, 0.001, 0.05, 0.25, 0.5, 0.9, 1.0]),
+    score_thr=st.sampled_from([-1.0, -0.25, 0.0, 0.001, 0.05, 0.25, 0.5, 0.9, 1.0]),
     inclusive=st.booleans(),
     threshold_on=kinds,
     factor_thr=st.sampled_from([None, None, 0.2, 0.5]),
@@ -29,6 +28,7 @@ selections = st.builds(
 )
 fusions = st.sampled_from(
     [Fusion('power', pair) for pair in [(1.0, 1.0), (0.5, 0.5), (1.0, 0.0), (1.4, 0.6), (0.0, 1.0)]]
+    + [Fusion('power', pair) for pair in [(2.0, 0.0), (2.0, 2.0)]]
     + [Fusion('mean', None, lambda scores, factors: (scores + factors) / 2)]
 )
 VALUES = {
@@ -40,6 +40,13 @@ VALUES = {
         torch.randint(12, shape)
     ],
 }
+#: From logits to scores that a head calls activated, although they leave 0..1.
+STRAYS = {
+    'raw': lambda logits: logits,
+    'negative': lambda logits: -logits.sigmoid(),
+    'large': lambda logits: logits.sigmoid() * 5,
+    'a few': lambda logits: logits.sigmoid().masked_fill(torch.rand(logits.shape) < 0.02, -0.01),
+}
 
 
 @st.composite
@@ -49,11 +56,14 @@ def batches(draw):
     sizes = [(2, 3), (1, 1)] if classes == 70 else [(11, 13), (3, 2)]
     values, activated = VALUES[draw(st.sampled_from(list(VALUES)))], draw(st.booleans())
     dtype = draw(st.sampled_from([torch.float32, torch.float16, torch.bfloat16, torch.float64]))
+    stray = draw(st.sampled_from([None, *STRAYS.values()]))
     layout = draw(st.sampled_from([torch.contiguous_format, torch.channels_last, 'sliced']))
 
     def make(channels):
         maps = [values((2, anchors * channels, h, w + 1)) for h, w in sizes]
-        maps = [(m.sigmoid() if activated else m).to(dtype)[..., 1:] for m in maps]
+        if activated:
+            maps = [stray(m) if stray and draw(st.booleans()) else m.sigmoid() for m in maps]
+        maps = [m.to(dtype)[..., 1:] for m in maps]
         return maps if layout == 'sliced' else [m.contiguous(memory_format=layout) for m in maps]
 
     activation = 'none' if activated else 'sigmoid'
@@ -64,37 +74,33 @@ def batches(draw):
     return Outputs(cls, preds, factor, 5 + classes, activation)
 
 
-def on_device(name):
-    def scan(outputs, rule, inclusive):
-        moved = (Field([m.to(name) for m in field.levels], field.window) for field in outputs[:3])
-        return scan_on_device(Outputs(*moved, *outputs[3:]), rule, inclusive, 2)
-
-    return scan
-
-
-SCANS = {'host': lambda outputs, rule, _: scan_on_host(outputs, rule, 2), 'torch': on_device('cpu')}
+def scanned(scan, outputs, selection, fusion):
+    """The survivors of both images. For 'torch', the scan for other devices runs on the CPU."""
+    with pytest.MonkeyPatch.context() as patch:
+        if scan == 'torch':
+            patch.setattr(select, 'CPU', None)
+        return list(select.scan(outputs, selection, fusion, 2))
 
 
-@pytest.mark.parametrize('scan', SCANS)
-@settings(max_examples=300)
+@pytest.mark.filterwarnings('ignore::RuntimeWarning')
+@pytest.mark.parametrize('scan', ['host', 'torch'])
+@settings(max_examples=400)
 @given(batches(), selections, fusions)
 def test_scan_and_settle_choose_what_the_reference_does(scan, outputs, selection, fusion):
     if scan == 'torch' and fusion.exponents == (1.4, 0.6):
         # On the CPU alone, torch's general power rounds equal values differently by position.
         fusion = Fusion('power', (2.0, 1.0))
-    rule = scan_rule(selection, fusion, True, outputs.activation == 'none')
     cls_maps, pred_maps, factor_maps = outputs.separate_maps()
     classes = cls_maps[0].shape[1] // outputs.anchors(0)
-    for image, survivors in enumerate(SCANS[scan](outputs, rule, selection.inclusive)):
-        scores, factors = activate(survivors, rule.activated)
-        rows = settle(survivors.places, scores, factors, selection, fusion)
+    for image, survivors in enumerate(scanned(scan, outputs, selection, fusion)):
+        rows = settle(*survivors[:3], selection, fusion)
         expected = reference.select(
             [level[image] for level in cls_maps],
             [level[image] for level in factor_maps],
             classes,
             selection,
             lambda s, f: fuse(s, f, fusion),
-            rule.activated,
+            outputs.activation == 'none',
         )
         assert list(map(tuple, survivors.places[rows].tolist())) == expected
         preds = [m[image].float().permute(1, 2, 0).reshape(-1, 4).numpy() for m in pred_maps]

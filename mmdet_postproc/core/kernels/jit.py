@@ -1,12 +1,21 @@
-"""How kernels are compiled and cached."""
+"""How kernels are compiled and cached.
+
+This file and ``simd`` use numba's internals, so ``setup.cfg`` asks for the versions tested.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import hashlib
+import logging
 from pathlib import Path
-from typing import Any, Callable
+from typing import Any, Callable, NoReturn
 
 import numba
+from numba.core.caching import FunctionCache
+
+from ...errors import OptionError
 
 # numba checks only a kernel's own file for changes, not the files of the functions that it
 # calls. A digest of them all in the cache's file names keeps stale machine code from loading.
@@ -15,19 +24,52 @@ _DIGEST = hashlib.sha256(_SOURCES + repr(numba.config.BOUNDSCHECK).encode()).hex
 _OPTIONS: dict[str, Any] = dict(error_model='numpy', no_cfunc_wrapper=True)
 
 
+class _OptionalCache(FunctionCache):
+    """numba's cache, except that a damaged file or a full disk only costs a compilation."""
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        try:
+            return super().load_overload(sig, target_context)
+        except Exception:  # unpickling a damaged file can raise anything
+            with contextlib.suppress(OSError):
+                self.flush()  # saving reads the index first
+            return None
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        try:
+            super().save_overload(sig, data)
+        except Exception as error:
+            _log_unsaved_once(self.cache_path, str(getattr(error, 'strerror', error)))
+
+
+@functools.lru_cache(maxsize=None)
+def _log_unsaved_once(folder: str, reason: str) -> None:
+    logging.getLogger('mmdet_postproc').warning(
+        f'Cannot cache the compiled kernels in {folder} ({reason}), so each process compiles them. '
+        'NUMBA_CACHE_DIR can name another folder.'
+    )
+
+
+def _refuse_to_interpret(*args: Any) -> NoReturn:
+    raise OptionError(
+        'NUMBA_DISABLE_JIT is set, but the kernels of mmdet_postproc use vector instructions and '
+        'only run compiled: unset it'
+    )
+
+
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile a function that Python calls, on first use, and cache it on disk.
 
     Call each kernel with one set of argument types only. Two processes that compile different
     signatures at the same moment can overwrite each other's entry in numba's cache.
     """
+    if numba.config.DISABLE_JIT:
+        return _refuse_to_interpret
     function.__qualname__ += f'_{_DIGEST}'
     compiled = numba.njit(nogil=True, **_OPTIONS)(function)
-    try:
-        compiled.enable_caching()
-    except RuntimeError:
-        # Neither the install nor the home folder is writable, so each process compiles anew.
-        return compiled
+    # Where neither the install nor the home folder is writable, each process compiles anew.
+    with contextlib.suppress(RuntimeError):
+        compiled._cache = _OptionalCache(function)
     return compiled
 
 

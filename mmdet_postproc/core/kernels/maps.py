@@ -26,8 +26,9 @@ class Map(NamedTuple):
 
 @helper
 def map_at(layouts: np.ndarray, addresses: np.ndarray, row: int, image: int) -> Map:
+    # A slice of the whole tensor, so that a bounds check also sees an image that is not there.
     length = layouts[row, 7]
-    raw = carray(bytes_at(addresses[row] + image * length), length)
+    raw = carray(bytes_at(addresses[row]), layouts[row, 8])[image * length : (image + 1) * length]
     kind, planar, cells, anchors = (
         layouts[row, 0],
         layouts[row, 1],
@@ -70,9 +71,9 @@ def last_word(source: Map) -> int:
 
 
 @helper
-def best_classes(cls: Map, factors: Map, factor_bar: float) -> tuple[Map, np.ndarray, bool]:
+def best_classes(cls: Map, factors: Map, factor_thr: float) -> tuple[Map, np.ndarray, bool]:
     """A map of each prior's largest value that is not NaN, the first class with that value (by
-    anchor, then cell), and whether there were NaNs. A prior below ``factor_bar`` may get any."""
+    anchor, then cell), and whether there were NaNs. A prior below ``factor_thr`` may get any."""
     size = cls.anchors * cls.cells
     best, labels, nans = np.full(size, np.nan, np.float32), np.zeros(size, np.int32), 0
     for anchor in range(cls.anchors):
@@ -86,7 +87,7 @@ def best_classes(cls: Map, factors: Map, factor_bar: float) -> tuple[Map, np.nda
                 )
         for cell in range(0 if whole else cls.cells):
             top, top_label = read(cls, cell, anchor, 0), 0
-            for label in range(0 if factor_at(factors, cell, anchor) < factor_bar else cls.size):
+            for label in range(0 if factor_at(factors, cell, anchor) < factor_thr else cls.size):
                 value = read(cls, cell, anchor, label)
                 nans |= value != value
                 if value > top or top != top:

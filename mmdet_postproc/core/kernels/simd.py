@@ -114,9 +114,9 @@ def value_at(typing: Any, raw: Any, index: Any, kind: Any) -> tuple[Any, Callabl
 
 @intrinsic
 def reaching(
-    typing: Any, raw: Any, index: Any, kind: Any, bar: Any
+    typing: Any, raw: Any, index: Any, kind: Any, thr: Any
 ) -> tuple[Any, Callable[..., Any]]:
-    """A bit for each of ``WORD`` consecutive values, set if it is at least ``bar`` or is NaN."""
+    """A bit for each of ``WORD`` consecutive values, set if it is at least ``thr`` or is NaN."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         vectors = _Vectors(context, builder, WORD)

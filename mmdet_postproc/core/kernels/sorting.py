@@ -85,9 +85,12 @@ def sort_by_score(scores: np.ndarray, order: np.ndarray) -> np.ndarray:
 
 @leaf
 def kth_largest(values: np.ndarray, count: int, k: int) -> float:
-    """The k-th largest of ``values[:count]``, from k = 1. Scrambles ``values``."""
+    """The k-th largest of ``values[:count]``, from k = 1. Scrambles ``values``.
+
+    Each round drops its pivot, so this ends even where a NaN or too large a k leaves no answer.
+    """
     state = count
-    while True:
+    while count > 0:
         state = (state * 1103515245 + 12345) & 0x7FFFFFFF  # pivots that no input order defeats
         pivot = values[(state >> 4) % count]
         above = equal = 0
@@ -105,3 +108,4 @@ def kth_largest(values: np.ndarray, count: int, k: int) -> float:
             values[np.uint64(kept)] = value
             kept += sign * value > sign * pivot
         count = kept
+    return -np.inf

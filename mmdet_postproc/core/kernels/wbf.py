@@ -10,25 +10,34 @@ from .overlap import IOU, ZERO, Box, area_needed, box_at, overlap
 from .sorting import counting, sort_by
 from .tree import Tree, build, move, search, wake
 
-AVG, MAX, BOX_AND_MODEL_AVG, ABSENT_MODEL_AWARE_AVG = range(4)
+AVG, MAX, BOX_AND_MODEL_AVG, ABSENT_MODEL_AWARE_AVG, MATCHED_AVG = range(5)
 CONF_TYPES = {
     'avg': AVG,
     'max': MAX,
     'box_and_model_avg': BOX_AND_MODEL_AVG,
     'absent_model_aware_avg': ABSENT_MODEL_AWARE_AVG,
+    'matched_avg': MATCHED_AVG,
 }
 
 
 @leaf
 def _enclosing(box: Box) -> Box:
-    """A float32 box for the index that is no smaller than the float64 one."""
-    pad = 2e-7 * max(abs(box[0]), abs(box[1]), abs(box[2]), abs(box[3]))
+    """A float32 box for the index that is larger than the float64 one, even than a point."""
+    pad = 2e-7 * max(abs(box[0]), abs(box[1]), abs(box[2]), abs(box[3]), 1e-9)
     return (
         np.float32(box[0] - pad),
         np.float32(box[1] - pad),
         np.float32(box[2] + pad),
         np.float32(box[3] + pad),
     )
+
+
+@leaf
+def _has_source(leader: int, source: int, sources: np.ndarray, next_member: np.ndarray) -> bool:
+    member = leader
+    while member >= 0 and sources[member] != source:
+        member = next_member[member]
+    return member >= 0
 
 
 @leaf
@@ -41,9 +50,15 @@ def _cluster(
     fused: np.ndarray,
     mass: np.ndarray,
     leaders: np.ndarray,
+    sources: np.ndarray,
+    next_member: np.ndarray,
 ) -> None:
-    """Let each box join a leader. It starts as its own, with its own ``fused`` box and ``mass``."""
-    least = lowest(thresholds)
+    """Let each box join a leader. It starts as its own, with its own ``fused`` box and ``mass``.
+
+    Unless ``next_member`` is empty, it links the members of each cluster, and a cluster takes one
+    box of each source at most.
+    """
+    least, one_of_each = lowest(thresholds), len(next_member) > 0
     for index in order:
         position, box = tree.positions[index], box_at(fused, index)
         needed = area_needed(box, least, IOU, ZERO)
@@ -52,6 +67,11 @@ def _cluster(
         for i in range(start, stop):
             other = tree.order[tree.found[i]]
             iou = overlap(box, box_at(fused, other), IOU, ZERO)
+            if one_of_each:
+                if _has_source(other, sources[index], sources, next_member):
+                    continue
+                if box == box_at(fused, other):
+                    iou = 2.0  # a copy always matches, even if it has no area
             wins_tie = leader >= 0 and (keys[other], other) < (keys[leader], leader)
             if iou > best or (iou == best and wins_tie):
                 leader, best = other, iou
@@ -59,6 +79,8 @@ def _cluster(
             wake(tree, position)
             continue
         leaders[index] = leader
+        if one_of_each:
+            next_member[index], next_member[leader] = next_member[leader], index
         mass[leader] += mass[index]
         if mass[index] > 0:
             share = mass[index] / mass[leader]
@@ -93,7 +115,8 @@ def fuse_boxes(
         rough[i, 0], rough[i, 1], rough[i, 2], rough[i, 3] = _enclosing(box_at(boxes, i))
     tree, order = build(rough, groups, budget, count), sort_by(keys, counting(count))
     leaders, fused = counting(count), boxes.copy()
-    _cluster(tree, order, keys, labels, thresholds, fused, confidence.copy(), leaders)
+    mass, links = confidence.copy(), np.full(count if conf_type == MATCHED_AVG else 0, -1, np.int64)
+    _cluster(tree, order, keys, labels, thresholds, fused, mass, leaders, sources, links)
     all_weight = top_weight = 0.0
     for weight in weights:
         all_weight, top_weight = all_weight + weight, max(top_weight, weight)
@@ -119,7 +142,7 @@ def fuse_boxes(
             score = total / box_weight * model_weight / all_weight if box_weight else 0.0
         elif conf_type == ABSENT_MODEL_AWARE_AVG:
             score = total / (box_weight + all_weight - model_weight)
-        elif allows_overflow:
+        elif allows_overflow or conf_type == MATCHED_AVG:
             score = total / all_weight
         else:
             score = min(total / size * min(size, len(weights)) / all_weight, ceiling)

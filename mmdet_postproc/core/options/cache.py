@@ -7,6 +7,7 @@ from typing import Any, Callable, Hashable, Mapping, TypeVar
 import numpy as np
 
 from ..registry import on_change
+from .values import resolved
 
 T = TypeVar('T')
 
@@ -28,6 +29,9 @@ def _snapshot(value: Any) -> Any:
         return (kinds, tuple(value)) if _PLAIN.issuperset(kinds) else tuple(map(_snapshot, value))
     if isinstance(value, (np.ndarray, np.generic)):
         return kind, _snapshot(value.tolist())
+    meant = resolved(value)
+    if meant is not value:
+        return _snapshot(meant)
     if isinstance(value, Mapping) or hasattr(value, 'items'):
         return _snapshot(dict(value.items()))
     return kind, value if isinstance(value, Hashable) else repr(value)

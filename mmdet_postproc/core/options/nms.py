@@ -77,6 +77,8 @@ def _method(key: str, name: Any) -> tuple[str, Callable[..., Any] | None]:
         if not str(name.__module__).startswith('mmcv.'):
             return repr(name), from_operator(name)
         name = name.__name__
+    elif isinstance(name, str) and name.startswith('mmcv.ops.'):  # and this when they are dumped
+        name = name.rpartition('.')[2]
     return values.choice(key, name, [*METHODS, *SUPPRESSIONS]), SUPPRESSIONS.get(name)
 
 

@@ -78,13 +78,18 @@ def choice(key: str, value: Any, choices: Collection[str]) -> str:
     return value
 
 
+def resolved(value: Any) -> Any:
+    """What a name stands for that one of mmengine's pure-Python configs imported."""
+    return value.build() if type(value).__name__ in ('LazyObject', 'LazyAttr') else value
+
+
 def section(key: str, value: Any) -> dict[Any, Any]:
     """A nested dict of the config, less the ``_delete_`` that merging can leave behind."""
     if value is None:
         return {}
     if not isinstance(value, Mapping):
         refuse(key, value, 'give a dict')
-    return {name: item for name, item in value.items() if name != '_delete_'}
+    return {name: resolved(item) for name, item in value.items() if name != '_delete_'}
 
 
 def known_keys(key: str, given: Mapping[Any, Any], known: Collection[str], hint: str = '') -> None:

@@ -36,6 +36,10 @@ def scan(outputs: Outputs, selection: Selection, fusion: Fusion, images: int) ->
     rule = scan_rule(selection, fusion, has_factor, outputs.activation != 'sigmoid')
     if outputs.activation not in ('sigmoid', 'none'):
         outputs = with_scores(outputs, rule.cls_floor)
+    uses_fused = 'fused' in (selection.threshold_on, selection.topk_on)
+    if rule.activated and uses_fused and not outputs.scores_lie_in_unit_range():
+        # Nothing then bounds the fused score, as with a user's function: `settle` does it all.
+        rule = scan_rule(selection, Fusion(exponents=None), has_factor, True)
     batch: Iterable[Survivors]
     if outputs.cls.levels[0].device == CPU:
         batch = scan_on_host(outputs, rule, images)

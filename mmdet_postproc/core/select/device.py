@@ -13,12 +13,12 @@ from torch import Tensor
 
 from ..candidates import MAX_CANDIDATES, log_non_finite_once
 from ..fuse import power_product
-from ..kernels.bars import Rule
+from ..kernels.logit_thresholds import Rule
 from .activation import sigmoid
 from .outputs import BLOCK, Outputs, Survivors, refuse_survivors
 from .settle import passes
 
-_LOSER = -(2**62)
+_LOSER = -(2**63)
 
 
 def scan_on_device(outputs: Outputs, rule: Rule, inclusive: bool, images: int) -> list[Survivors]:
@@ -70,7 +70,7 @@ def _shortlist(
     prior = torch.arange(count, device=device).expand(images, count)
     alive, ranked = _judge(best, factor, rule, inclusive)
     if rule.limit < count:
-        prior = _keys(ranked, alive, prior).topk(rule.limit, sorted=False).indices
+        prior = _keys(ranked, alive, prior, rule).topk(rule.limit, sorted=False).indices
         best, factor, alive = (values.gather(1, prior) for values in (best, factor, alive))
     image = torch.arange(images, device=device)[:, None]
     cell, anchor = torch.div(prior, anchors, rounding_mode='floor'), prior % anchors
@@ -80,7 +80,7 @@ def _shortlist(
         keep = keep & alive[..., None]
         if not rule.all_classes and 0 < rule.limit < prior.shape[1] * classes:
             slots = prior[..., None] * classes + torch.arange(classes, device=device)
-            keys = _keys(ranked, keep, slots)
+            keys = _keys(ranked, keep, slots, rule)
             cutoff = keys.flatten(1).topk(rule.limit, sorted=False).values.amin(1)
             keep = keep & (keys >= cutoff[:, None, None])
     else:
@@ -92,21 +92,24 @@ def _shortlist(
 
 def _best_classes(cls: Tensor) -> tuple[Tensor, Tensor]:
     """Each prior's largest value that is not NaN, or NaN if all are; and its first class."""
-    best, index = cls.nan_to_num(-np.inf).max(3)  # a true -inf becomes the lowest number
-    return best.masked_fill(best == -np.inf, np.nan), index
+    index = cls.nan_to_num(-np.inf, np.inf).max(3).indices  # a true -inf becomes the lowest number
+    return cls.gather(3, index[..., None])[..., 0], index
 
 
 def _judge(values: Tensor, factor: Tensor, rule: Rule, inclusive: bool) -> tuple[Tensor, Tensor]:
     """Whether each passes every floor, and the score that ranks it."""
     scores, factor = (values, factor) if rule.activated else (sigmoid(values), sigmoid(factor))
-    alive = passes(scores, rule.cls_floor, inclusive) & (factor >= rule.factor_floor)
+    cls_floor, factor_floor = (f if f >= 0 else -np.inf for f in rule[:2])
+    alive = passes(scores, cls_floor, inclusive) & (factor >= factor_floor)
     if not rule.rank_fused and rule.fused_floor < 0:
         return alive, scores
     fused = power_product(scores, factor, (rule.a, rule.b))
     return alive & passes(fused, rule.fused_floor, inclusive), fused if rule.rank_fused else scores
 
 
-def _keys(scores: Tensor, alive: Tensor, slots: Tensor) -> Tensor:
+def _keys(scores: Tensor, alive: Tensor, slots: Tensor, rule: Rule) -> Tensor:
     """Distinct integers that order by score and then by falling slot, as top-k's ties are not."""
-    keys = scores.contiguous().view(torch.int32).long() * 2**32 - slots
-    return keys.masked_fill(~alive, _LOSER)
+    bits = scores.contiguous().view(torch.int32).long()
+    if rule.activated and rule.cls_floor < 0:  # negative floats order against their bits
+        bits = torch.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
+    return (bits * 2**32 - slots).masked_fill(~alive, _LOSER)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...errors import InputError
 from ..candidates import MAX_CANDIDATES, log_non_finite_once
-from ..kernels.bars import Rule
+from ..kernels.logit_thresholds import Rule
 from ..kernels.scan import scan_image
 from ..kernels.simd import BFLOAT16, FLOAT16, FLOAT32
 from .outputs import BLOCK, Field, Outputs, Survivors, refuse_survivors
@@ -72,7 +72,9 @@ def _plan(outputs: Outputs, fields: list[Field]) -> tuple[np.ndarray, list[int]]
             width = channels // anchors
             first, stop, _ = field.window.indices(width)
             length = channels * cells * size
-            layouts.append((kind, planar, cells, anchors, width, first, stop - first, length))
+            whole = tensor.numel() * size if stop > first else 0
+            numbers = (kind, planar, cells, anchors, width, first, stop - first)
+            layouts.append((*numbers, length, whole))
     return np.array(layouts, np.int64), to_copy
 
 

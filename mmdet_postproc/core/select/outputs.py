@@ -39,7 +39,7 @@ class Outputs(NamedTuple):
     #: The channels of one prior in ``cls``, inside the window or not.
     cls_channels: int
     #: 'sigmoid', 'softmax' (the background comes last), 'none' (``cls`` and ``factor`` hold scores
-    #: from 0 to 1 already), or a function from rows of logits to rows of scores.
+    #: already), or a function from rows of logits to rows of scores.
     activation: str | Callable[[Tensor], Tensor] = 'sigmoid'
     #: How many of that function's columns are classes.
     classes: int | None = None
@@ -69,6 +69,18 @@ class Outputs(NamedTuple):
             f"the head's outputs do not fit {images} image(s), {self.cls_channels} class channels "
             f'and each other: {[[tuple(m.shape) for m in field.levels] for field in fields]}'
         )
+
+    def scores_lie_in_unit_range(self) -> bool:
+        """Whether all class values and factors run from 0 to 1. It waits for the device once."""
+        self.check(0)
+        grids = [
+            field.grid(level, self.anchors(level))
+            for field in (self.cls, self.factor)
+            if field is not None
+            for level in range(len(field.levels))
+        ]
+        fits = [(grid.amin() >= 0) & (grid.amax() <= 1) for grid in grids if grid.numel()]
+        return not fits or bool(torch.stack(fits).all())
 
     def separate_maps(self) -> list[list[Tensor]]:
         """The class, box and factor maps as ordinary tensors, without the other channels."""

@@ -6,7 +6,7 @@ import functools
 
 import numpy as np
 
-from ..kernels.bars import Rule
+from ..kernels.logit_thresholds import Rule
 from ..options.settings import UNLIMITED, Fusion, Selection
 
 

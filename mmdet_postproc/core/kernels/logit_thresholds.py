@@ -1,5 +1,8 @@
-"""From floors on scores to bars on logits. A sigmoid is monotonic, and cls^a * factor^b exceeds
-neither cls^a nor factor^b, so a floor on either score bounds the raw values."""
+"""From floors on scores to thresholds on logits, so that the scan need not activate them.
+
+A sigmoid is monotonic, and cls^a * factor^b exceeds neither cls^a nor factor^b while both lie in
+0..1, so a floor on either score bounds the raw values.
+"""
 
 from __future__ import annotations
 
@@ -44,7 +47,7 @@ def fused_score(value: float, factor: float, rule: Rule) -> float:
 
 
 @leaf
-def bar_for(score: float, exponent: float, rule: Rule, margin: float) -> float:
+def logit_threshold(score: float, exponent: float, rule: Rule, margin: float) -> float:
     """The raw value whose score, raised to ``exponent``, is ``score * margin``."""
     if score < 0 or exponent == 0:
         return -np.inf
@@ -62,12 +65,15 @@ def margin_of(rule: Rule) -> float:
 
 
 @leaf
-def bars(rule: Rule, cutoff: float, margin: float) -> tuple[float, float, float]:
-    """The bars for class value, factor and fused score, where a ranked score must be ``cutoff``."""
+def scan_thresholds(rule: Rule, cutoff: float, margin: float) -> tuple[float, float, float]:
+    """For the class value, the factor and the fused score, if a ranked score must be ``cutoff``."""
     cls = max(rule.cls_floor, -1.0 if rule.rank_fused else cutoff)
     fused = max(rule.fused_floor, cutoff if rule.rank_fused else -1.0)
     return (
-        max(bar_for(cls, 1.0, rule, margin), bar_for(fused, rule.a, rule, margin)),
-        max(bar_for(rule.factor_floor, 1.0, rule, margin), bar_for(fused, rule.b, rule, margin)),
+        max(logit_threshold(cls, 1.0, rule, margin), logit_threshold(fused, rule.a, rule, margin)),
+        max(
+            logit_threshold(rule.factor_floor, 1.0, rule, margin),
+            logit_threshold(fused, rule.b, rule, margin),
+        ),
         fused * margin if fused > TINY else -1.0,
     )
