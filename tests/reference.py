@@ -92,6 +92,23 @@ def wbf(boxes, scores, groups, thresholds):
     return {members[0]: fused(members) for members in clusters}
 
 
+def matched_wbf(boxes, scores, labels, sources, weights, threshold):
+    """{best member: fused box and score}, with one box of each source to a cluster."""
+    boxes, mass, clusters = boxes.astype(float), scores * weights[sources], []
+
+    def fused(members):
+        return np.average(boxes[members], 0, mass[members])
+
+    for i, _ in by_score(enumerate(mass)):
+        own = [m for m in clusters if labels[m[0]] == labels[i] and sources[i] not in sources[m]]
+        ious = [overlap(boxes[i], fused(members)) for members in own]
+        if ious and max(ious) > threshold:
+            own[int(np.argmax(ious))].append(i)
+        else:
+            clusters.append([i])
+    return {m[0]: [*fused(m), mass[m].sum() / weights.sum()] for m in clusters}
+
+
 def consensus(boxes, scores, labels, weight):
     """Every box's new score."""
     result = []

@@ -1,3 +1,3 @@
 # For `tools/test.py --tta`: the image and its mirror, merged by weighted boxes fusion.
 _base_ = './fcos_r50.py'
-tta_model = dict(type='PostProcTTAModel', tta_cfg=dict(nms=dict(type='wbf', iou_threshold=0.7)))
+tta_model = dict(type='PostProcTTAModel', tta_cfg=dict(nms=dict(type='wbf')))

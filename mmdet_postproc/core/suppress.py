@@ -75,7 +75,7 @@ def fuse_boxes(
     """
     if found.scores.min() < 0:
         raise InputError('weighted boxes fusion weighs boxes by score: no score may be negative')
-    conf_type = method.params['conf_type'] or ('max' if weights is None else 'avg')
+    conf_type = method.params['conf_type'] or ('max' if weights is None else 'matched_avg')
     budget = _budget()
     result = wbf.fuse_boxes(
         as_array(found.boxes, np.float64),

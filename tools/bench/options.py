@@ -125,7 +125,7 @@ def tta(setup: Setup) -> None:
     cases = {
         'nms': (by_nms, zoo.unpack(stock())),
         'wbf': (
-            dict(nms=dict(type='wbf')),
+            dict(nms=dict(type='wbf', conf_type='avg')),
             zoo.Result(fused[0][:100] * 2048, fused[1][:100], fused[2][:100]),
         ),
     }

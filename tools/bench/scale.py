@@ -122,6 +122,7 @@ def ensemble(setup: Setup) -> None:
         )
         start = time.perf_counter()
         command = [sys.executable, '-c', script, 'ensemble', *map(str, paths), '--out', str(out)]
+        command += ['--conf-type', 'avg']  # as the peer
         kilobytes = int(subprocess.check_output(command, stderr=subprocess.DEVNULL).split()[-1])
         seconds = time.perf_counter() - start
         fused = json.loads(out.read_bytes())

@@ -29,7 +29,7 @@ METHODS: dict[str, dict[str, Any]] = {
         iou_threshold=0.3, method='linear', sigma=0.5, min_score=1e-3, metric='iou', offset=0
     ),
     'matrix_nms': dict(kernel='gaussian', sigma=2.0, min_score=1e-3),
-    # conf_type None: 'max' for the boxes of one head, 'avg' for those of several views or models.
+    # conf_type None: 'max' for the boxes of one head, 'matched_avg' for several views or models.
     'wbf': dict(iou_threshold=0.55, conf_type=None, allows_overflow=False),
 }
 

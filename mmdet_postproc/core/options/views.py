@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, Mapping, NamedTuple
 
 from . import values
 from .parse import BOX_KEYS, parse_stages
-from .settings import HeadTraits, Limits, Stages
+from .settings import HeadTraits, Limits, Stages, Suppression
 
 _KEYS = ('nms', 'max_per_img', 'postproc')
 
@@ -20,9 +20,8 @@ class ViewPlan(NamedTuple):
 def plan_views(configs: tuple[Any, Any], head: HeadTraits, key: str = 'tta_cfg') -> ViewPlan:
     """Plan from a head's ``test_cfg`` and a ``tta_cfg``, which inherits what it leaves out.
 
-    Without an ``nms`` in ``tta_cfg`` the head's method runs once, on the candidates of all views.
-    With one, each view is first suppressed as usual, unless both methods would decay the scores.
-    WBF always fuses finished views: it counts how many of them agree.
+    Each view is finished as usual, and WBF or the ``nms`` of ``tta_cfg`` merges the results. Where
+    that would run one method twice, or decay scores twice, only the merge suppresses.
     """
     test_cfg, tta_cfg = values.section('test_cfg', configs[0]), values.section(key, configs[1])
     values.known_keys(key, tta_cfg, _KEYS)
@@ -30,24 +29,44 @@ def plan_views(configs: tuple[Any, Any], head: HeadTraits, key: str = 'tta_cfg')
     values.known_keys(f'{key}.postproc', tta_own, BOX_KEYS)
     head_own = values.section('test_cfg.postproc', test_cfg.get('postproc'))
     own = replace(parse_stages(test_cfg, head, 'test_cfg'), calibration=None)
+    first = own.suppression
 
-    cfg = {name: tta_cfg.get(name, test_cfg.get(name)) for name in ('nms', 'max_per_img')}
-    if cfg['nms'] is not None and own.suppression is not None:
-        nms = values.section(f'{key}.nms', cfg['nms'])
-        cfg['nms'] = {'class_agnostic': own.suppression.class_agnostic, **nms}
+    # mmdet 2 has no wrapper to ask for, so a twin without options must merge as its stock head.
+    as_stock = head.has_tta_cfg and configs[1] is None and not head_own
+    nms = tta_cfg.get('nms', _default_nms(test_cfg, first, as_stock))
+    if nms is not None and first is not None:
+        nms = {'class_agnostic': first.class_agnostic, **values.section(f'{key}.nms', nms)}
     inherited = {name: head_own[name] for name in BOX_KEYS if name in head_own}
     if 'voting' in tta_own:
         inherited.pop('voting_iou', None)
-    cfg['postproc'] = {**inherited, **tta_own}
+    max_per_img = tta_cfg.get('max_per_img', test_cfg.get('max_per_img'))
+    cfg = dict(nms=nms, max_per_img=max_per_img, postproc={**inherited, **tta_own})
     merged = parse_stages(cfg, head._replace(has_factor=False), key)
 
-    first, second = own.suppression, merged.suppression
+    second = merged.suppression
     fuses = second is not None and second.type == 'wbf'
     decays_twice = first is not None and second is not None and first.decays and second.decays
     if decays_twice or not (fuses or 'nms' in tta_cfg):
         return ViewPlan(replace(own, suppression=None, voting=None, limits=Limits()), merged)
-    if first is not None and 'nms' not in tta_cfg:  # the config's conf_type is for the views
-        own = replace(own, suppression=first._replace(params={**first.params, 'conf_type': None}))
+    if first is not None and second is not None and fuses:
+        if first.type == 'wbf' and 'nms' not in tta_cfg:  # the config's conf_type is for the merge
+            first = first._replace(params={**first.params, 'conf_type': None})
+        # WBF leaves the boxes of one view apart, so classes that it joins must compete there too.
+        first = first._replace(class_agnostic=first.class_agnostic or second.class_agnostic)
+        own = replace(own, suppression=first)
+        if merged.class_groups is not None:
+            own = replace(own, class_groups=merged.class_groups, label_bound=merged.label_bound)
     # A score that one view finds too low may still count towards the merged one.
     each = replace(own, limits=own.limits._replace(conf_thr=Limits().conf_thr))
     return ViewPlan(each, merged if 'voting' in tta_own else replace(merged, voting=None))
+
+
+def _default_nms(test_cfg: Mapping[str, Any], own: Suppression | None, as_stock: bool) -> Any:
+    """WBF, as suppression keeps every view's false boxes and loses mAP from a few views on."""
+    if own is None:
+        return test_cfg.get('nms') if as_stock else dict(type='wbf')
+    is_mmcvs = own.type in ('nms', 'soft_nms')
+    # A method that is not built in may be for rotated boxes, which WBF cannot average.
+    if own.function is not None or own.type == 'wbf' or (as_stock and is_mmcvs):
+        return test_cfg['nms']
+    return dict(type='wbf', max_num=own.max_num)
