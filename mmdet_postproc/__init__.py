@@ -1,42 +1,41 @@
-"""Fast, configurable post-processing for mmdetection's dense heads.
+"""Fast, configurable post-processing for mmdetection.
 
-Importing this registers ``PostProcMixin`` and a twin ``PostProcX`` of each served head ``X``.
-Without mmdet, ``ops`` and the ``ensemble`` command still work.
+Importing this registers the mixins and a twin ``PostProcX`` of each served head ``X``, as soon as
+mmdet's own models are imported. Without mmdet, ``ops`` and the ``ensemble`` command still work.
 """
 
 from __future__ import annotations
 
-import sys
-from pathlib import Path
+import importlib
 from typing import Any
 
 from . import mmcv_methods, ops
 from .core.registry import register_fusion, register_suppression
 from .errors import InputError, OptionError
+from .import_hook import import_after
 
 __version__ = '0.1.0'
 __all__ = ['InputError', 'OptionError', 'ops', 'register_fusion', 'register_suppression']
 
-mmcv_methods.register()
+# A head inside mmdet's tree asks for these while mmdet is half imported, and has no twins yet.
+_HOMES = {'Picks': 'family', 'PostProcMixin': 'dense.mixin'}
 
 
 def __getattr__(name: str) -> Any:
-    """The mixin and the twins, also for ``type='mmdet_postproc.PostProcFCOSHead'`` in a config."""
-    if name.startswith('PostProc') or name == 'Picks':
+    """The mixins and the twins, also for ``type='mmdet_postproc.PostProcFCOSHead'`` in a config."""
+    if name in _HOMES or name.startswith('PostProc'):
         try:
-            from .heads import EXPORTS
-        except ImportError as error:
+            home = importlib.import_module(f'.heads.{_HOMES.get(name, "twins")}', __name__)
+        except (ImportError, AssertionError) as error:  # mmdet asserts the version of mmcv
             raise ImportError(f'{name} needs mmdet, which cannot be imported: {error}') from error
-        if name in EXPORTS:
-            return EXPORTS[name]
+        if hasattr(home, name):
+            return getattr(home, name)
     raise AttributeError(f'module {__name__!r} has no attribute {name!r}')
 
 
-# mmdet takes seconds to import, so the command line leaves that to the commands that need it.
-if Path(sys.argv[0] if sys.argv else '').stem != 'mmdet-postproc':
-    try:
-        import mmdet.models  # noqa: F401
-    except ImportError:
-        pass
-    else:
-        from . import heads  # noqa: F401
+mmcv_methods.register()
+# mmdet takes seconds to import, which users of `ops` and of most commands need not wait for.
+# `mmdet.models` may be importing us, for a head in its tree. It has all its heads and detectors
+# once it has imported `seg_heads`.
+import_after('mmdet.models', f'{__name__}.stack')
+import_after('mmdet.models.seg_heads', f'{__name__}.heads.install')

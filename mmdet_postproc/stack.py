@@ -1,5 +1,13 @@
 """Which mmdet is installed. No other module looks at its version."""
 
+import re
+
 import mmdet
 
-MMDET2: bool = mmdet.__version__.startswith('2.')
+_VERSION = tuple(map(int, re.findall(r'\d+', mmdet.__version__)[:2]))
+MMDET2: bool = _VERSION < (3,)
+
+if ((2, 28) if MMDET2 else (3, 3)) > _VERSION:
+    raise ImportError(
+        f'mmdet_postproc needs mmdet 2.28, or 3.3 or later, and this is mmdet {mmdet.__version__}'
+    )

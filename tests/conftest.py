@@ -21,6 +21,13 @@ settings.load_profile('seeded')
 TEST_PY = Path(mmdet.__file__).parent / '.mim' / 'tools' / 'test.py'
 
 
+def pytest_collection_modifyitems(config, items):
+    if os.environ.get('MMDET_POSTPROC_LATER_STACK'):
+        repeats = {item for item in items if item.get_closest_marker('one_stack')}
+        config.hook.pytest_deselected(items=list(repeats))
+        items[:] = [item for item in items if item not in repeats]
+
+
 @pytest.fixture(scope='session')
 def assets():
     folder = os.environ.get('MMDET_POSTPROC_ASSETS')

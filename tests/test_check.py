@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 from bench import zoo
-from toy import SINGLE_HOOK
+from toy import SINGLE_HOOK, only_mmdet3
 
-from mmdet_postproc import runtime
+from mmdet_postproc import demo, runtime
 from mmdet_postproc.cli import main
 
 CONFIGS = Path(__file__).parent.parent / 'configs' / runtime.NAME
@@ -114,3 +114,56 @@ def test_class_names_in_another_order_fail(check):
     assert status == 1
     assert "'airplane' is class 0 in class_names" in output
     assert 'class 4 in the data set' in output
+
+
+@only_mmdet3
+@pytest.mark.parametrize(
+    'pattern, text',
+    [
+        (
+            'bytetrack/bytetrack_yolox_x_8xb4-80e_crowdhuman-mot17halftrain_test-mot17halfval.py',
+            'model = dict(detector=dict(backbone=dict(deepen_factor=0.1), init_cfg=None))\n',
+        ),
+        (
+            'fcos/fcos_r18_fpn_gn-head-center-normbbox-centeronreg-giou_8xb8-amp-lsj-200e_coco.py',
+            "model = dict(_delete_=True, type='SemiBaseDetector', detector=_base_.model,\n"
+            '    semi_train_cfg=dict(), semi_test_cfg=dict())\n',
+        ),
+    ],
+    ids=['tracker', 'semi-supervised'],
+)
+def test_a_detector_inside_another_model_is_reached(pattern, text, check, tmp_path):
+    base = tmp_path / 'base.py'
+    base.write_text(f'_base_ = {str(packaged(pattern))!r}\n{text}')
+    status, output = check(base)
+    assert status == 1
+    assert 'dict(detector=dict(bbox_head=' in output
+    status, output = check(base, output.partition('\n\n')[2])
+    assert status == 0, output
+
+
+@only_mmdet3
+def test_another_projects_head_under_a_stock_name_is_told_to_add_the_mixin(check):
+    from mmengine.registry import MODELS, Registry
+
+    theirs = Registry('model', parent=MODELS, scope='otherdet')
+    own = type('FCOSHead', (zoo.REGISTRY.get('FCOSHead'),), {'__module__': 'otherdet.heads'})
+    theirs.register_module(module=own)
+    for text in ("type='FCOSHead', _scope_='otherdet'", "type='otherdet.FCOSHead'"):
+        status, output = check(CONFIGS / 'fcos_r50.py', f'model = dict(bbox_head=dict({text}))')
+        assert status == 1
+        assert '(FCOSHead, PostProcMixin), with FCOSHead from otherdet.heads' in output
+
+
+@only_mmdet3
+def test_the_lines_for_a_pure_python_config_make_it_pass(tmp_path, capsys):
+    model = repr(runtime.plain(runtime.load_config(demo.CONFIGS / 'mmdet3.py'))['model'])
+    config = tmp_path / 'config.py'
+    config.write_text(
+        'from mmcv.ops import nms\nfrom mmdet.models import FCOSHead\n'
+        'model = ' + model.replace("'FCOSHead'", 'FCOSHead').replace(": 'nms'", ': nms') + '\n'
+    )
+    assert main(['check', str(config)]) == 1
+    config.write_text(config.read_text() + capsys.readouterr().err.partition('\n\n')[2])
+    assert main(['check', str(config)]) == 0, capsys.readouterr().err
+    assert 'PostProcFCOSHead' in capsys.readouterr().out

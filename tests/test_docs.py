@@ -10,7 +10,7 @@ from mmdet_postproc import runtime
 from mmdet_postproc.cli import main
 from mmdet_postproc.core.options.nms import METHODS
 from mmdet_postproc.core.options.parse import POSTPROC_KEYS
-from mmdet_postproc.heads.catalog import REFUSED, SERVED
+from mmdet_postproc.heads.family import FAMILIES
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / 'README.md', *sorted((ROOT / 'docs').glob('*.md'))]
@@ -41,13 +41,16 @@ def test_example(code, tmp_path, capsys):
     assert main(['check', str(config)]) == 0, capsys.readouterr().err
     if 'tta_model' in names:
         module = runtime.load_config(config).model
-        assert zoo.REGISTRY.build(zoo.ConfigDict(names['tta_model'], module=module))._plan()
+        assert zoo.REGISTRY.build(zoo.ConfigDict(names['tta_model'], module=module)).plan()
 
 
 @pytest.mark.parametrize(
     'page, words',
     [
-        ('heads.md', [*SERVED, *REFUSED]),
+        (
+            'heads.md',
+            [n.partition('.')[2] for f in FAMILIES.values() for n in (*f.heads, *f.refused)],
+        ),
         ('options.md', [*POSTPROC_KEYS, *METHODS, *(k for keys in METHODS.values() for k in keys)]),
     ],
 )

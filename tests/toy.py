@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from bench import scenes, zoo
+from bench.heads import mapped
 
 from mmdet_postproc.stack import MMDET2
 
@@ -48,6 +49,12 @@ def scene(head, seed=0, objects=12):
 
 def results(head, outputs, **kwargs):
     return [zoo.unpack(result) for result in zoo.predict(head, outputs, METAS, **kwargs)]
+
+
+def flat(outputs):
+    tensors = []
+    mapped(tensors.append, outputs)
+    return tensors
 
 
 def assert_same(ours, theirs, cap=None):

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..core.options import Selection, Stages
 from ..core.options.settings import UNLIMITED
-from ..heads.context import Record
+from ..heads.asking import Answer
 from ..runtime.names import listed
 
 _SCOPES = {
@@ -18,12 +18,12 @@ _SCOPES = {
 }
 
 
-def describe(record: Record, names: Sequence[str]) -> Iterator[tuple[str, str]]:
+def describe(answer: Answer, names: Sequence[str]) -> Iterator[tuple[str, str]]:
     """``names`` is empty where neither the config nor the checkpoint names the classes."""
-    options = record.options
+    options = answer.options
     if names:
         yield 'classes', listed(names)
-    if record.selected_by_plugin:
+    if answer.selected_by_plugin:
         yield from _selection(options.selection)
     else:
         yield 'selection', "the head's own code, at its own speed; see postproc_decode"

@@ -10,6 +10,7 @@ import math
 from typing import Any, Sequence
 
 import torch
+from mmdet.models.dense_heads import gfl_head
 from torch import Tensor
 
 from ..core.kernels.decode import (
@@ -19,7 +20,7 @@ from ..core.kernels.decode import (
     mean_bins,
 )
 from ..stack import MMDET2
-from .convert import to_host
+from .tensors import to_host
 
 if MMDET2:
     from mmdet.core.bbox.coder import BucketingBBoxCoder, DeltaXYWHBBoxCoder, DistancePointBBoxCoder
@@ -39,9 +40,10 @@ def decode_boxes(coder: Any, priors: Any, preds: Tensor, img_shape: Sequence[int
     columns = _PRIOR_COLUMNS.get(_plain_method(coder, priors))
     if columns is None or priors.shape != (len(preds), columns) or preds.shape[1] != 4:
         return coder.decode(priors, preds, max_shape=img_shape)
-    frame = _frame(coder, img_shape, 0)
     if columns == 2:
+        frame = _frame(coder.clip_border is not False, img_shape, 0)  # this coder clips at None
         return torch.from_numpy(boxes_from_distances(to_host(priors), to_host(preds), frame))
+    frame = _frame(coder.clip_border, img_shape, 0)
     limits = (math.inf, -_MAX_LOG_SCALE, _MAX_LOG_SCALE)
     if coder.add_ctr_clamp:
         limits = (float(coder.ctr_clamp), -math.inf, _MAX_LOG_SCALE)
@@ -57,7 +59,8 @@ def decode_buckets(coder: Any, anchors: Any, preds: Tensor, img_shape: Sequence[
     if not is_stock or anchors.shape != (len(preds), 4) or preds.shape[1] < 8:
         halves = [half.contiguous() for half in preds.chunk(2, 1)]
         return tuple(coder.decode(anchors, halves, max_shape=img_shape))
-    settings = _frame(coder, img_shape, 1), float(coder.num_buckets), float(coder.scale_factor)
+    frame = _frame(coder.clip_border, img_shape, 1)
+    settings = frame, float(coder.num_buckets), float(coder.scale_factor)
     decoded = boxes_from_buckets(to_host(anchors), to_host(preds), *settings)
     return tuple(map(torch.from_numpy, decoded))
 
@@ -68,14 +71,17 @@ def _plain_method(coder: Any, priors: Any) -> Any:
     return getattr(coder.decode, '__func__', None) if is_plain else None
 
 
-def _frame(coder: Any, img_shape: Sequence[int] | None, inset: int) -> tuple[float, float, float]:
-    if coder.clip_border and img_shape is not None:
+def _frame(clips: Any, img_shape: Sequence[int] | None, inset: int) -> tuple[float, float, float]:
+    if clips and img_shape is not None:
         return 0.0, float(img_shape[1] - inset), float(img_shape[0] - inset)
     return -math.inf, math.inf, math.inf
 
 
-def integral(preds: Tensor, bins: int) -> Tensor:
-    """(n, 4 * bins) logits as (n, 4) distances: the mean bin under each side's softmax."""
+def integral(module: Any, preds: Tensor) -> Tensor:
+    """``module(preds)``: from (n, 4 * bins) logits, the mean bin under each side's softmax."""
+    bins = preds.shape[1] // 4
+    if type(module) is not gfl_head.Integral or module.project.tolist() != list(range(bins)):
+        return module(preds)
     logits = preds.view(-1, bins)
     means, precise = mean_bins(logits.exp().numpy())
     if not precise:

@@ -2,19 +2,46 @@
 
 from __future__ import annotations
 
-import mmdet.models.dense_heads
+import importlib
+import importlib.util
+from typing import Any
 
-from .adapter import PostProcMixin
-from .catalog import SERVED
-from .lineage import HeadMeta
+from ..stack import MMDET2
+from .dense.mixin import PostProcMixin
+from .family import FAMILIES, family_of
+
+if not MMDET2:
+    from .v3.tta import PostProcTTAModel  # noqa: F401
+
+
+def stock_class(name: str) -> type | None:
+    """By its full name, if this stack has it."""
+    module, _, own = name.rpartition('.')
+    if importlib.util.find_spec(module) is None:
+        return None
+    return getattr(importlib.import_module(module), own, None)
+
+
+def twin_of(cls: type) -> type | None:
+    return TWINS.get(f'PostProc{cls.__name__}') if family_of(cls) else None
 
 
 def _twin(stock: type) -> type:
+    name = f'PostProc{stock.__name__}'
     doc = f'``{stock.__name__}`` with the post-processing of mmdet_postproc.'
-    namespace = {'__module__': __name__, '__doc__': doc}
-    return HeadMeta(f'PostProc{stock.__name__}', (stock, PostProcMixin), namespace)
+    body: dict[str, Any] = {'__module__': __name__, '__doc__': doc}
+    try:
+        return type(name, (stock, PostProcMixin), body)
+    except TypeError as error:  # someone has edited this stock head, and the others still work
+        reason = str(error)
+
+    def refuse(self: Any, *args: Any, **kwargs: Any) -> None:
+        raise TypeError(reason)
+
+    return type(name, (), {**body, '__init__': refuse})
 
 
-_stock_heads = (getattr(mmdet.models.dense_heads, name, None) for name in SERVED)
-TWINS = {twin.__name__: twin for twin in map(_twin, filter(None, _stock_heads))}
+_served = (f'{f.package}.{name}' for f in dict.fromkeys(FAMILIES.values()) for name in f.heads)
+_twins = map(_twin, filter(None, map(stock_class, _served)))
+TWINS = {twin.__name__: twin for twin in sorted(_twins, key=lambda twin: twin.__name__.lower())}
 globals().update(TWINS)  # where pickle looks for them

@@ -8,6 +8,10 @@
     Gives a command mmdet's ``--cfg-options``, as the dict ``args.cfg_options``.
 ``load_config(path, options=None)``, ``to_plugin(config)``
     Read a config, and make a copy of it whose head is the plugin's.
+``head_site(config)``
+    Where the config keeps its head and that head's ``test_cfg``, as a :class:`Site`.
+``is_pure_python(config)``
+    Whether it is in mmengine's style that imports classes, which cannot have a ``_base_``.
 ``plain(config)``
     A copy of the settings in built-in dicts.
 ``coco_test_options(annotations, images, classes)``
@@ -44,6 +48,8 @@ if TYPE_CHECKING:
         class_names,
         coco_test_options,
         declared_names,
+        head_site,
+        is_pure_python,
         load_config,
         plain,
         predict_tensor,
@@ -63,6 +69,8 @@ __all__ = [
     'class_names',
     'coco_test_options',
     'declared_names',
+    'head_site',
+    'is_pure_python',
     'load_config',
     'plain',
     'predict_tensor',

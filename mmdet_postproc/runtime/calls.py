@@ -11,11 +11,12 @@ import torch
 from torch import nn
 
 from ..errors import InputError
-from ..heads import PostProcMixin
-from ..heads.guards import twin_name
+from ..heads import install  # noqa: F401  (registers the twins)
+from ..heads.dialect import BATCH
 from ..stack import MMDET2
 from .common import Prediction, explained
 from .names import agreed_names
+from .sites import Site, at, detectors
 
 if MMDET2:
     from . import mmdet2 as backend
@@ -23,7 +24,8 @@ else:
     from . import mmdet3 as backend  # type: ignore[no-redef]
 
 NAME = backend.NAME
-POSTPROCESS_METHOD = backend.POSTPROCESS_METHOD
+POSTPROCESS_METHOD = BATCH
+is_pure_python = backend.is_pure_python
 coco_test_options = backend.coco_test_options
 plain = backend.plain
 predict_tensor = backend.predict_tensor
@@ -47,28 +49,36 @@ def imported_modules(config: Any) -> list[str]:
     return [imports] if isinstance(imports, str) else list(imports)
 
 
+def head_site(config: Any, keys: Sequence[str] = ('bbox_head',)) -> Site:
+    """The outermost head under one of these keys."""
+    settings = backend.plain(config)
+    for detector in detectors(settings.get('model')):
+        for key in keys:
+            head = at(settings, detector).get(key)
+            if not (isinstance(head, dict) and 'type' in head):
+                continue
+            outer = (at(settings, detector[: i + 1]) for i in range(len(detector)))
+            scopes = [part['_scope_'] for part in (*outer, head) if '_scope_' in part]
+            name = head['type']
+            with explained(f'cannot find the head {name!r}'):
+                backend.enter_scope(config)
+                cls = backend.find_class(name, *scopes[-1:]) if isinstance(name, str) else name
+            if cls is None:
+                raise InputError(f'the head {name!r} is not registered: check custom_imports')
+            return Site(detector, key, name, cls)
+    raise InputError(f'the config has no model.{" or ".join(keys)}, also not in a nested detector')
+
+
 def to_plugin(config: Any) -> Any:
     """A copy, of plain values, whose head is the stock head's twin and which imports the plugin.
 
     A head that has the mixin already stays. For any other, the error says what to do.
     """
-    settings = backend.plain(config)
-    head = (settings.get('model') or {}).get('bbox_head')
-    if not (isinstance(head, dict) and 'type' in head):
-        raise InputError(
-            f'the config has no model.bbox_head: {PLUGIN} needs a detector with one dense head'
-        )
-    with explained(f'cannot find the head {head["type"]!r}'):
-        backend.enter_scope(config)
-        cls = backend.MODELS.get(head['type']) if isinstance(head['type'], str) else head['type']
-    if cls is None:
-        raise InputError(f'the head {head["type"]!r} is not registered: check custom_imports')
-    if not issubclass(cls, PostProcMixin):
-        twin = twin_name(cls)
-        # Another project's registry finds mmdet's modules only under their scope.
-        head['type'] = f'mmdet.{twin}' if head['type'] == f'mmdet.{cls.__name__}' else twin
+    settings, site = backend.plain(config), head_site(config)
+    if not site.has_plugin:
+        at(settings, site.head)['type'] = site.twin_type()
 
-    nms = (settings['model'].get('test_cfg') or {}).get('nms')
+    nms = (at(settings, site.detector).get('test_cfg') or {}).get('nms')
     if isinstance(nms, dict) and str(nms.get('type')).startswith('mmcv.ops.'):
         nms['type'] = nms['type'].rpartition('.')[2]  # a pure-Python config's `type=nms`
 

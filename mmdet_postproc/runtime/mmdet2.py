@@ -35,10 +35,9 @@ from .common import (
     Truth,
 )
 
-__all__ = ['MODELS', 'CheckpointLoader', 'Config', 'ConfigDict', 'DictAction']
+__all__ = ['CheckpointLoader', 'Config', 'ConfigDict', 'DictAction']
 
 NAME = 'mmdet2'
-POSTPROCESS_METHOD = 'get_bboxes'
 
 
 def coco_test_options(annotations: Path, images: Path, classes: Sequence[str]) -> dict[str, Any]:
@@ -65,6 +64,14 @@ def plain(config: Config) -> dict[str, Any]:
 
 def enter_scope(config: Config) -> None:
     """mmdet 2 has one scope only."""
+
+
+def find_class(name: str) -> Any:
+    return MODELS.get(name)
+
+
+def is_pure_python(config: Config) -> bool:
+    return False
 
 
 def build_model(config: Config) -> nn.Module:

@@ -33,10 +33,9 @@ from .common import (
     Truth,
 )
 
-__all__ = ['MODELS', 'CheckpointLoader', 'Config', 'ConfigDict', 'DictAction']
+__all__ = ['CheckpointLoader', 'Config', 'ConfigDict', 'DictAction']
 
 NAME = 'mmdet3'
-POSTPROCESS_METHOD = 'predict_by_feat'
 
 
 def coco_test_options(annotations: Path, images: Path, classes: Sequence[str]) -> dict[str, Any]:
@@ -59,6 +58,16 @@ def plain(config: Config) -> dict[str, Any]:
 
 def enter_scope(config: Config) -> None:
     init_default_scope(config.get('default_scope') or 'mmdet')
+
+
+def find_class(name: str, scope: str | None = None) -> Any:
+    """Another project, such as mmyolo, may have a head of its own under one of mmdet's names."""
+    with MODELS.switch_scope_and_registry(scope) as registry:
+        return registry.get(name)
+
+
+def is_pure_python(config: Config) -> bool:
+    return str(config.filename).endswith('.py') and Config._is_lazy_import(config.filename)
 
 
 def build_model(config: Config) -> nn.Module:

@@ -33,6 +33,7 @@ def tune(
     progress: bool = True,
 ) -> Result | None:
     """Do what ``mmdet-postproc tune`` does. Under a launcher, ranks but the first return None."""
+    from ..heads.processor import PostProcessor
     from ..runtime.ranks import launched
     from .collect.network import collect
 
@@ -59,7 +60,7 @@ def tune(
     if ranks.rank > 0:
         return None
 
-    trials = Trials(store, detector.bbox_head.postproc_traits(), start)
+    trials = Trials(store, PostProcessor(detector.bbox_head).traits(), start)
     with tqdm(desc='Searching', unit=' settings', disable=not progress) as counter:
         trials.after_pass = counter.update
         result = search(trials, plan)

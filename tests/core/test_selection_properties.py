@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from mmdet_postproc.core import select
 from mmdet_postproc.core.fuse import fuse
 from mmdet_postproc.core.options.settings import UNLIMITED, Fusion, Selection
-from mmdet_postproc.core.select import Field, Outputs, settle
+from mmdet_postproc.core.select import Field, Outputs, trim
 from mmdet_postproc.core.select.host import scan_on_host
 from mmdet_postproc.core.select.rule import scan_rule
 
@@ -86,14 +86,14 @@ def scanned(scan, outputs, selection, fusion):
 @pytest.mark.parametrize('scan', ['host', 'torch'])
 @settings(max_examples=400)
 @given(batches(), selections, fusions)
-def test_scan_and_settle_choose_what_the_reference_does(scan, outputs, selection, fusion):
+def test_scan_and_trim_choose_what_the_reference_does(scan, outputs, selection, fusion):
     if scan == 'torch' and fusion.exponents == (1.4, 0.6):
         # On the CPU alone, torch's general power rounds equal values differently by position.
         fusion = Fusion('power', (2.0, 1.0))
     cls_maps, pred_maps, factor_maps = outputs.separate_maps()
     classes = cls_maps[0].shape[1] // outputs.anchors(0)
     for image, survivors in enumerate(scanned(scan, outputs, selection, fusion)):
-        rows = settle(*survivors[:3], selection, fusion)
+        rows = trim(survivors, selection, fusion)
         expected = reference.select(
             [level[image] for level in cls_maps],
             [level[image] for level in factor_maps],

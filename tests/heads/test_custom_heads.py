@@ -5,7 +5,9 @@ import numpy as np
 import pytest
 import torch
 from bench import zoo
+from bench.heads import mapped
 from mmdet.models import FCOSHead, GFLHead, PAAHead, RetinaHead
+from mmdet.models.dense_heads.base_dense_head import BaseDenseHead
 from toy import (
     BATCH_HOOK,
     METAS,
@@ -16,6 +18,7 @@ from toy import (
     assert_same,
     detect,
     fcos,
+    only_mmdet2,
     only_mmdet3,
     results,
     scene,
@@ -29,7 +32,6 @@ from mmdet_postproc import (
     register_fusion,
     register_suppression,
 )
-from mmdet_postproc.heads.engine import BaseDenseHead
 
 orders = pytest.mark.parametrize('order', [tuple, lambda bases: bases[::-1]], ids=['last', 'first'])
 
@@ -118,6 +120,97 @@ def test_a_head_that_selects_by_itself_gets_the_later_stages():
 def test_and_refuses_the_options_of_the_selection(postproc):
     with pytest.raises(OptionError, match='cannot be applied.*postproc_decode'):
         scores([(A, 0, 0.8, 0.5)], own_selection(postproc=postproc))
+
+
+def fusing_by_itself(body=(), **test_cfg):
+    """As mmyolo's heads do: it multiplies the factor in, and passes none on."""
+
+    def finish(self, *args, **kwargs):
+        if zoo.MMDET2:
+            fused = [score * factor for score, factor in zip(args[0], args[7])]
+            return PostProcMixin._bbox_post_process(self, fused, *args[1:7])
+        kwargs['results'].scores *= kwargs['results'].pop('score_factors')
+        return PostProcMixin._bbox_post_process(self, **kwargs)
+
+    hooks = {SINGLE_HOOK: getattr(BaseDenseHead, SINGLE_HOOK), '_bbox_post_process': finish}
+    return fcos(type('Own', (FCOSHead, PostProcMixin), dict(body, **hooks)), **test_cfg)
+
+
+@pytest.mark.parametrize(
+    'postproc',
+    [
+        dict(multi_label=True),
+        dict(multi_label=False),
+        dict(fusion='none'),
+        dict(fusion='power', exponents=(2, 0)),
+        dict(threshold_on='cls'),
+    ],
+)
+def test_a_head_that_fuses_by_itself_refuses_what_it_would_ignore(postproc):
+    rows = [(A, 0, 0.8, 0.5), (B, 0, 0.6, 0.1)]
+    assert scores(rows, fusing_by_itself(postproc=dict(max_per_class=1))) == [0.4]
+    with pytest.raises(OptionError, match='cannot be applied'):
+        scores(rows, fusing_by_itself(postproc=postproc))
+    if len(postproc) == 1:
+        with pytest.raises(OptionError, match='cannot be applied'):
+            scores(rows, fusing_by_itself(dict(postproc_defaults=postproc)))
+
+
+def test_class_defaults_are_checked():
+    with pytest.raises(OptionError, match="did you mean 'fusion'"):
+        type('Mine', (FCOSHead, PostProcMixin), dict(postproc_defaults=dict(fuson='sqrt')))
+    kind = type('Mine', (RetinaHead, PostProcMixin), dict(postproc_defaults=dict(fusion='sqrt')))
+    with pytest.raises(OptionError, match='needs a score factor'):
+        zoo.build('RetinaHead', kind)
+
+
+def test_sabl_with_anchors_of_its_own():
+    def get_anchors(self, *args, **kwargs):
+        usual = mmdet.models.SABLRetinaHead.get_anchors(self, *args, **kwargs)
+        return [[level + 3 + image for level in own] for image, own in enumerate(usual)]
+
+    mine = type('Mine', (mmdet.models.SABLRetinaHead,), dict(get_anchors=get_anchors))
+    stock = zoo.build('SABLRetinaHead', mine)
+    twin = zoo.build('SABLRetinaHead', type('Mixed', (mine, PostProcMixin), {}))
+    assert_same(results(twin, scene(stock)), results(stock, scene(stock)))
+
+
+def test_gfl_with_other_bins():
+    stock, twin = zoo.build('GFLHead'), zoo.build_twin('GFLHead')
+    outputs = scene(stock)
+    results(twin, outputs)
+    for head in (stock, twin):
+        head.integral.project.data.pow_(1.2)
+    assert_same(results(twin, outputs), results(stock, outputs))
+
+
+@pytest.mark.parametrize('name', ['FCOSHead', 'YOLOXHead', 'SABLRetinaHead'])
+def test_an_override_gets_float32_under_fp16(name):
+    seen = set()
+
+    def noting(self, *args, **kwargs):
+        mapped(lambda level: seen.add(level.dtype), (args or list(kwargs.values()))[:2])
+        return getattr(super(mine, self), SINGLE_HOOK)(*args, **kwargs)
+
+    mine = type('Mine', (zoo.TWINS[f'PostProc{name}'],), {SINGLE_HOOK: noting})
+    head = zoo.build(name, mine)
+    head.fp16_enabled = True
+    halves = mapped(torch.Tensor.half, scene(head))
+    assert_identical(results(head, halves), results(zoo.build_twin(name), halves))
+    assert seen == {torch.float32}
+
+
+@only_mmdet2
+def test_views_are_mapped_back_by_the_heads_own_method():
+    from bench.options import view_merger
+    from toy import maps
+
+    def merge_aug_bboxes(self, boxes, scores, metas):
+        return boxes[0] + 1, scores[0]
+
+    head = fcos(type('Mine', (PostProcFCOSHead,), dict(merge_aug_bboxes=merge_aug_bboxes)))
+    dets, _ = view_merger(head, None, None)([maps(head, [(A, 0, 0.9, 1)])], METAS[:1])
+    assert dets[:, :4].tolist() == [[1, 1, 11, 11]]
 
 
 def test_a_head_that_skips_the_plugin_cannot_drop_options():

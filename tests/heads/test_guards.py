@@ -2,9 +2,10 @@
 
 import pytest
 from bench import zoo
-from toy import A, fcos, only_mmdet2, scores
+from toy import METAS, A, fcos, only_mmdet2, scene, scores
 
 from mmdet_postproc import OptionError
+from mmdet_postproc.heads.processor import PostProcessor
 
 
 def test_bad_options_fail_at_build():
@@ -17,7 +18,7 @@ def test_a_fusion_needs_a_factor_at_build(name):
     with_factor = ('ATSS', 'Auto', 'Box', 'Cond', 'DDOD', 'FCOS', 'LAD', 'NAS', 'PAA', 'SABL')
     cfg = dict(postproc=dict(fusion='sqrt'))
     if name.startswith((*with_factor, 'YOLOV3', 'YOLOX')):
-        assert zoo.build_twin(name, cfg).postproc_options().stages.fusion.name == 'sqrt'
+        assert PostProcessor(zoo.build_twin(name, cfg)).options().stages.fusion.name == 'sqrt'
     else:
         with pytest.raises(OptionError, match='needs a score factor'):
             zoo.build_twin(name, cfg)
@@ -34,6 +35,14 @@ def test_also_when_it_is_added_later():
     head.test_cfg.postproc = dict(max_per_class=1)
     with pytest.raises(OptionError, match="'PostProcFCOSHead'"):
         scores([(A, 0, 0.9, 1)], head)
+
+
+@pytest.mark.parametrize('name', zoo.HEADS)
+def test_and_when_a_call_brings_it(name):
+    head = zoo.build(name)
+    cfg = zoo.ConfigDict(head.test_cfg, postproc=dict(max_per_class=1))
+    with pytest.raises(OptionError, match=f"'PostProc{name}'"):
+        zoo.predict(head, scene(head), METAS, cfg=cfg)
 
 
 @pytest.mark.parametrize(

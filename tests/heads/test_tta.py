@@ -2,11 +2,13 @@
 
 import numpy as np
 import pytest
+import torch
 from bench import zoo
 from bench.options import view_merger
 from toy import A, B, C, fcos, maps, only_mmdet3
 
-from mmdet_postproc import OptionError
+from mmdet_postproc import InputError, OptionError, demo, runtime
+from mmdet_postproc.demo import scenes
 
 NMS, SOFT, WBF = dict(type='nms', iou_threshold=0.5), dict(type='soft_nms'), dict(type='wbf')
 NEAR = [(A, 0, 0.9, 1), ((0, 0, 10, 9), 0, 0.8, 1)]
@@ -99,3 +101,85 @@ def test_the_views_of_a_stock_head_can_be_merged_but_not_decayed_twice():
     assert scores([NEAR, NEAR[1:]], dict(nms=WBF), 'FCOSHead') == [0.85]
     with pytest.raises(OptionError, match='again'):
         merged([NEAR], dict(nms=SOFT), 'FCOSHead', nms=SOFT)
+
+
+def toy_model(**postproc):
+    config = runtime.to_plugin(runtime.load_config(demo.CONFIGS / 'mmdet3.py'))
+    config.model.test_cfg.postproc = postproc
+    return config, runtime.build_detector(config, demo.CHECKPOINT)
+
+
+def views(steps, flip='horizontal', keys=('ori_shape', 'img_shape', 'scale_factor', 'flip')):
+    """A generated scene as a batch of its flipped and its plain view, and its objects."""
+    from mmcv.transforms import Compose
+    from mmengine.dataset import pseudo_collate
+
+    scene = scenes.generate(np.random.default_rng(0), 200, 150)
+    flips = [dict(type='RandomFlip', prob=prob, direction=flip) for prob in (1.0, 0.0)]
+    transforms = dict(
+        flip=flips,
+        resize=[dict(type='Resize', scale=(240, 180), keep_ratio=True)],
+        pad=[dict(type='Pad', size=(320, 256))],
+        pack=[dict(type='PackDetInputs', meta_keys=keys)],
+    )
+    steps = [transforms[step] for step in f'{steps} pack'.split()]
+    given = dict(img=scene.image, ori_shape=(150, 200), img_shape=(150, 200))
+    return pseudo_collate([Compose([dict(type='TestTimeAug', transforms=steps)])(given)]), scene
+
+
+def tta(module, **tta_cfg):
+    wrapper = dict(type='PostProcTTAModel', tta_cfg=tta_cfg)
+    return zoo.REGISTRY.build(wrapper, default_args=dict(module=module)).eval()
+
+
+@only_mmdet3
+@torch.no_grad()
+@pytest.mark.parametrize('flip', ['horizontal', 'vertical', 'diagonal'])
+@pytest.mark.parametrize('steps', ['resize pad flip', 'resize flip pad', 'flip resize pad'])
+@pytest.mark.parametrize('keys', [('flip', 'flip_direction'), ()])
+def test_flipped_views_land_on_the_objects(steps, flip, keys):
+    from mmdet.structures.bbox import bbox_overlaps
+
+    _, detector = toy_model(conf_thr=0.3)
+    data, scene = views(steps, flip, ('ori_shape', 'img_shape', 'scale_factor', *keys))
+    flipped_only = {name: parts[:1] for name, parts in data.items()}
+    boxes = tta(detector).test_step(flipped_only)[0].pred_instances.bboxes
+    nearest = bbox_overlaps(boxes, torch.from_numpy(scene.boxes)).amax(1)
+    assert len(boxes) >= 3
+    assert nearest.median() > 0.7
+
+
+@only_mmdet3
+@torch.no_grad()
+@pytest.mark.parametrize(
+    'lost, message',
+    [(['homography_matrix'], 'in which order'), (['homography_matrix', 'flip'], 'was flipped')],
+)
+def test_a_view_that_does_not_say_how_it_was_flipped_is_refused(lost, message):
+    _, detector = toy_model()
+    data, _ = views('resize pad flip')
+    for key in lost:
+        data['data_samples'][0][0].pop(key)
+    with pytest.raises(InputError, match=message):
+        tta(detector).test_step(data)
+
+
+@only_mmdet3
+@torch.no_grad()
+@pytest.mark.parametrize('predict_on', ['teacher', 'student'])
+def test_the_head_is_found_in_a_semi_supervised_model(predict_on):
+    config, detector = toy_model(max_per_class=2)
+    semi = dict(type='SemiBaseDetector', detector=config.model, semi_train_cfg={})
+    semi.update(semi_test_cfg=dict(predict_on=predict_on))
+    model = zoo.REGISTRY.build(
+        zoo.ConfigDict(semi, data_preprocessor=config.model.data_preprocessor)
+    )
+    getattr(model, predict_on).load_state_dict(detector.state_dict())
+    ours, plain = (
+        tta(module, nms=NMS).test_step(views('resize flip pad')[0])[0].pred_instances
+        for module in (model, detector)
+    )
+    assert ours.labels.bincount().max() == 2
+    assert torch.equal(ours.bboxes, plain.bboxes)
+    with pytest.raises(OptionError, match='would lose max_per_class'):
+        zoo.REGISTRY.build(dict(type='DetTTAModel'), default_args=dict(module=model))

@@ -11,11 +11,13 @@ import reference
 import torch
 from bench import zoo
 from bench.heads import mapped
+from mmdet.models.dense_heads.base_dense_head import BaseDenseHead
 from toy import (
     METAS,
     SINGLE_HOOK,
     assert_identical,
     assert_same,
+    flat,
     only_mmdet3,
     results,
     scene,
@@ -23,9 +25,9 @@ from toy import (
 
 import mmdet_postproc
 from mmdet_postproc import PostProcMixin
-from mmdet_postproc.heads import REGISTRY, TWINS
-from mmdet_postproc.heads.catalog import is_stock, refusal, stock_names
-from mmdet_postproc.heads.engine import BaseDenseHead
+from mmdet_postproc.heads.dialect import REGISTRY
+from mmdet_postproc.heads.family import refusal
+from mmdet_postproc.heads.twins import TWINS
 
 every_head = pytest.mark.parametrize('name', zoo.HEADS)
 
@@ -39,12 +41,6 @@ def pair(name):
 def with_cfg(name, outputs=None, **changes):
     _, twin, usual = pair(name)
     return results(twin, outputs or usual, cfg=zoo.ConfigDict({**twin.test_cfg, **changes}))
-
-
-def flat(outputs):
-    tensors = []
-    mapped(tensors.append, outputs)
-    return tensors
 
 
 @every_head
@@ -246,16 +242,16 @@ def test_every_dense_head_is_served_or_refused():
     heads = [
         cls
         for cls in REGISTRY.module_dict.values()
-        if inspect.isclass(cls) and is_stock(cls)
+        if inspect.isclass(cls) and cls.__module__.startswith('mmdet.')
         if '.dense_heads.' in cls.__module__ or issubclass(cls, BaseDenseHead)
     ]
     assert len(heads) > 40
     for cls in heads:
-        if refusal(stock_names(cls)) is None:
+        if refusal(cls.__mro__) is None:
             assert f'PostProc{cls.__name__}' in TWINS or inspect.isabstract(cls), cls
             continue
         for bases in ((cls, PostProcMixin), (PostProcMixin, cls)):
-            with pytest.raises(TypeError, match=f'does not serve {cls.__name__}: it'):
+            with pytest.raises(TypeError, match=r'does not serve \w+: it'):
                 type('Mine', bases, {})
 
 
@@ -284,3 +280,57 @@ def test_other_coders_generators_and_activations(name, changes):
     outputs = mapped(lambda t: torch.randn_like(t) * 2, shapes)
     cfg = zoo.ConfigDict({**stock.test_cfg, 'nms': dict(type='nms', iou_threshold=1)})
     assert_same(results(twin, outputs, cfg=cfg), results(stock, outputs, cfg=cfg))
+
+
+@every_head
+def test_the_declared_parameters_are_those_of_the_stock_methods(name):
+    stock, twin, _ = pair(name)
+    for hook, (outputs, others) in twin.postproc_profile.family.parameters.items():
+        owner = BaseDenseHead if hook == '_bbox_post_process' else type(stock)
+        theirs = [p for p in inspect.signature(getattr(owner, hook)).parameters if p != 'kwargs']
+        assert ['self', *outputs, *others][: len(theirs)] == theirs
+    if not zoo.MMDET2:
+        with pytest.raises(TypeError, match='rescal'):
+            zoo.predict(twin, pair(name)[2], METAS, rescal=True)
+
+
+@every_head
+def test_a_level_without_cells(name):
+    def last_emptied(part):
+        if torch.is_tensor(part):
+            return part
+        return [*part[:-1], mapped(lambda level: level[:, :, :0], part[-1])]
+
+    def last_silenced(part):
+        return [*part[:-1], torch.full_like(part[-1], float('nan'))]
+
+    usual = pair(name)[2]
+    expected = with_cfg(name, (last_silenced(usual[0]), *usual[1:]))
+    assert_identical(with_cfg(name, tuple(map(last_emptied, usual))), expected)
+
+
+@pytest.mark.parametrize(
+    'name, key',
+    [('PAAHead', 'nms_pre'), ('PAAHead', 'max_per_img'), ('YOLOV3Head', 'max_per_img')],
+)
+def test_a_count_of_zero_means_what_it_does_to_the_stock_head(name, key):
+    stock, twin, outputs = pair(name)
+    cfg = zoo.ConfigDict({**stock.test_cfg, 'nms_pre': 10**6, key: 0})
+    ours, theirs = (results(head, outputs, cfg=cfg) for head in (twin, stock))
+    assert list(map(zoo.mismatch, ours, theirs)) == [None, None]
+    assert (len(ours[0].scores) > 0) == (name == 'PAAHead' or zoo.MMDET2)
+
+
+@pytest.mark.parametrize('name', ['FCOSHead', 'RetinaHead', 'SABLRetinaHead'])
+@pytest.mark.parametrize('clip_border', [None, 0, False, True])
+def test_each_coder_reads_clip_border_in_its_own_way(name, clip_border):
+    stock, twin, outputs = zoo.build(name), zoo.build_twin(name), pair(name)[2]
+    stock.bbox_coder.clip_border = twin.bbox_coder.clip_border = clip_border
+    assert_same(results(twin, outputs), results(stock, outputs))
+
+
+def test_the_comparison_accepts_no_nan_of_ours():
+    theirs = zoo.Result(np.float32([[0, 0, 9, 9]]), np.float32([0.5]), np.array([0]))
+    lost = theirs._replace(boxes=np.full((1, 4), np.nan, np.float32))
+    assert zoo.mismatch(theirs, theirs) is None
+    assert None not in (zoo.mismatch(lost, theirs), zoo.mismatch(theirs, lost))

@@ -18,7 +18,7 @@ import torch
 from mmdet_postproc import InputError, PostProcFCOSHead, demo, runtime
 from mmdet_postproc.cli import main
 from mmdet_postproc.demo import scenes as toy
-from mmdet_postproc.heads import REGISTRY
+from mmdet_postproc.heads.dialect import REGISTRY
 from mmdet_postproc.runtime.common import ANY_CLASS, CROWD, DIFFICULT, OBJECT
 from mmdet_postproc.stack import MMDET2
 from mmdet_postproc.tuning import Plan, Store, Trials, tune

@@ -13,7 +13,7 @@ import torch
 from ensemble_boxes import weighted_boxes_fusion
 
 from mmdet_postproc.core import select
-from mmdet_postproc.heads import context
+from mmdet_postproc.heads.asking import Request, asking
 
 from . import zoo
 from .heads import FULL_SIZE, mapped
@@ -61,10 +61,10 @@ def other_scan() -> Any:
 
 def _slow_answer(twin: Any, outputs: Any, metas: Any) -> zoo.Result:
     """The other scan's candidates, through the tests' slow reference."""
-    with other_scan(), context.recording() as records:
+    with other_scan(), asking([twin], Request()) as request:
         found = zoo.unpack(zoo.predict(twin, outputs, metas, with_nms=False)[0])
     reference = runpy.run_path(str(Path(__file__).parents[2] / 'tests' / 'reference.py'))
-    return zoo.Result(*reference['finish'](*found, records[0].options.stages))
+    return zoo.Result(*reference['finish'](*found, request.answers[0].options.stages))
 
 
 def options(setup: Setup) -> None:

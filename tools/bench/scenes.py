@@ -9,8 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mmdet_postproc.heads.catalog import stock_names
-
 
 class Scene(NamedTuple):
     objects: int
@@ -36,7 +34,7 @@ def head_outputs(
     """What ``head.forward`` might return for a batch of images of this (height, width)."""
     generator = torch.Generator().manual_seed(seed)
     images = [_image(head, size, objects, generator) for _ in range(batch)]
-    names = stock_names(type(head))
+    names = [base.__name__ for base in type(head).__mro__]
     fields = [[_encode(head, names, level, generator) for level in image] for image in images]
     # (image, level, output) of (H, W, anchors, channels) -> (output, level) of (N, C, H, W)
     outputs: list[Any] = [

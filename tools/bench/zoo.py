@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mmdet_postproc.heads import REGISTRY, TWINS
+from mmdet_postproc.heads.dialect import REGISTRY
+from mmdet_postproc.heads.twins import TWINS
 from mmdet_postproc.stack import MMDET2
 
 if MMDET2:
@@ -141,14 +142,18 @@ def mismatch(ours: Result, theirs: Result, cap: int | None = None) -> str | None
     """
     if len(ours.scores) != len(theirs.scores):
         return f'{len(ours.scores)} detections against {len(theirs.scores)}'
+    if not (np.isfinite(ours.boxes).all() and np.isfinite(ours.scores).all()):
+        return 'some of our boxes or scores are not finite'
     order = np.argsort(theirs.scores, kind='stable')
     boxes, scores, labels = (field[order] for field in theirs)
     free = np.ones(len(order), bool)
     for box, score, label in zip(*ours):
         slack = 1e-7 + 1e-5 * abs(score)
         near = slice(*np.searchsorted(scores, (score - slack, score + slack)))
-        # Stock PAA votes a box without area into NaNs, which count as equal to anything.
-        same = free[near] & (labels[near] == label) & ~(np.abs(boxes[near] - box) > 0.02).any(1)
+        # Stock PAA votes a box without area into NaNs, which then stand for any such box of ours.
+        close = np.abs(boxes[near] - box) <= 0.02
+        close |= np.isnan(boxes[near]) & (box[2:4] <= box[:2]).any()
+        same = free[near] & (labels[near] == label) & close.all(1)
         if same.any():
             free[near.start + same.argmax()] = False
         elif not (len(scores) == cap and near.start == 0 < near.stop):

@@ -8,7 +8,7 @@ from typing import Any, Mapping
 
 import numpy as np
 
-from ..registry import BUILT_IN_FUSIONS, FUSIONS, MMCV_SUPPRESSIONS
+from ..registry import BUILT_IN_FUSIONS, FUSIONS
 from . import values
 from .nms import parse_nms
 from .per_class import Classes
@@ -20,7 +20,6 @@ from .settings import (
     Options,
     Selection,
     Stages,
-    Suppression,
     Voting,
 )
 from .values import refuse
@@ -48,13 +47,12 @@ def parse(cfg: Any, head: HeadTraits, key: str = 'test_cfg') -> Options:
     own = values.section(own_key, cfg.get('postproc'))
     values.known_keys(own_key, own, POSTPROC_KEYS)
     stages = parse_stages(cfg, head, key)
-    beyond_stock = [f'postproc.{name}' for name in own if name != 'class_names']
     return Options(
         selection=_selection(key, cfg, own, head),
         stages=stages,
         extra_fields=_extra_fields(f'{own_key}.extra_fields', own.get('extra_fields'), head),
         has_nms_key='nms' in cfg,
-        beyond_stock=(*beyond_stock, *_nms_beyond_stock(stages.suppression)),
+        asked=head.declared.union(name for name in own if own[name] is not None),
     )
 
 
@@ -69,7 +67,7 @@ def parse_stages(cfg: Mapping[str, Any], head: HeadTraits, key: str) -> Stages:
         if suppression is None or suppression.class_agnostic:
             refuse(f'{own_key}.class_groups', groups, 'it needs an nms that is not class_agnostic')
         groups = classes.groups(f'{own_key}.class_groups', groups)
-    limits = _limits(key, cfg, own, classes)
+    limits = _limits(key, cfg, own, classes, head)
     thresholds = suppression.params.get('iou_threshold') if suppression else None
     by_label = groups is not None or len(limits.max_per_class) or len(limits.conf_thr) > 1
     by_label = by_label or (isinstance(thresholds, np.ndarray) and thresholds.size > 1)
@@ -105,6 +103,11 @@ def _or(value: Any, default: Any) -> Any:
     return default if value is None else value
 
 
+def _count(key: str, cfg: Mapping[str, Any], name: str, head: HeadTraits) -> int:
+    count = values.count(f'{key}.{name}', cfg.get(name))
+    return UNLIMITED if count == 0 and name in head.unlimited_at_zero else count
+
+
 def _selection(
     key: str, cfg: Mapping[str, Any], own: Mapping[str, Any], head: HeadTraits
 ) -> Selection:
@@ -123,7 +126,7 @@ def _selection(
         inclusive=head.inclusive,
         threshold_on=score_kind('threshold_on', head.threshold_on),
         factor_thr=factor_thr,
-        nms_pre=values.count(f'{key}.nms_pre', cfg.get('nms_pre')),
+        nms_pre=_count(key, cfg, 'nms_pre', head),
         topk_on=score_kind('topk_on', head.topk_on),
         topk_scope=head.topk_scope,
         multi_label=values.flag(f'{key}.postproc.multi_label', multi_label),
@@ -131,7 +134,7 @@ def _selection(
 
 
 def _fusion(key: str, own: Mapping[str, Any], head: HeadTraits) -> Fusion:
-    default = 'none' if head.has_factor is False else head.fusion
+    default = 'none' if head.has_factor is False and 'fusion' not in head.declared else head.fusion
     name = _or(own.get('fusion'), default)
     values.choice(f'{key}.fusion', name, [*BUILT_IN_FUSIONS, *FUSIONS])
     exponents, given = BUILT_IN_FUSIONS.get(name), own.get('exponents')
@@ -170,7 +173,9 @@ def _voting(key: str, own: Mapping[str, Any], head: HeadTraits) -> Voting | None
     return None
 
 
-def _limits(key: str, cfg: Mapping[str, Any], own: Mapping[str, Any], classes: Classes) -> Limits:
+def _limits(
+    key: str, cfg: Mapping[str, Any], own: Mapping[str, Any], classes: Classes, head: HeadTraits
+) -> Limits:
     def floor(name: str, value: Any) -> float:
         return -np.inf if value is None else values.fraction(name, value)
 
@@ -181,7 +186,7 @@ def _limits(key: str, cfg: Mapping[str, Any], own: Mapping[str, Any], classes: C
         caps = []
     elif len(caps) == 1:
         caps *= classes.count(cap_key, cap)
-    max_per_img = values.count(f'{key}.max_per_img', cfg.get('max_per_img'))
+    max_per_img = _count(key, cfg, 'max_per_img', head)
     return Limits(np.array(conf_thr, np.float32), np.array(caps, np.int64), max_per_img)
 
 
@@ -192,15 +197,3 @@ def _extra_fields(key: str, value: Any, head: HeadTraits) -> tuple[str, ...]:
     if len(names) and not head.has_fields:
         refuse(key, value, "it needs mmdet 3: mmdet 2's results hold only boxes, scores and labels")
     return tuple(values.choice(key, name, EXTRA_FIELDS) for name in names)
-
-
-def _nms_beyond_stock(nms: Suppression | None) -> list[str]:
-    if nms is None or nms.type in MMCV_SUPPRESSIONS:
-        return []
-    if nms.type not in ('nms', 'soft_nms'):
-        return ['nms.type']
-    differs = {
-        'nms.metric': nms.params['metric'] != 'iou',
-        'nms.iou_threshold': len(nms.params['iou_threshold']) > 1,
-    }
-    return [name for name, is_so in differs.items() if is_so]

@@ -32,6 +32,8 @@ class HeadTraits(NamedTuple):
     #: ``min_bbox_size=0`` drops boxes without area. Where stock mmdet never reads that key, its
     #: configs still say 0, and a twin must keep what the stock head keeps.
     drops_empty_boxes: bool = True
+    #: The counts in ``test_cfg`` for which the stock head takes 0 as no limit.
+    unlimited_at_zero: tuple[str, ...] = ()
     #: None where only a prediction can tell.
     has_factor: bool | None = None
     num_classes: int | None = None
@@ -41,6 +43,8 @@ class HeadTraits(NamedTuple):
     has_tta_cfg: bool = False
     #: Code of the user's reads ``test_cfg`` too, so keys like ``multi_label`` may be meant for it.
     shares_cfg: bool = False
+    #: The fields that a user's class has set, in ``postproc_defaults``.
+    declared: frozenset[str] = frozenset()
 
 
 class Fusion(NamedTuple):
@@ -124,5 +128,5 @@ class Options:
     extra_fields: tuple[str, ...]
     #: The config has an ``nms`` key, if only None. One that is just for training may have none.
     has_nms_key: bool
-    #: The keys that ask for something that the stock head would not do.
-    beyond_stock: tuple[str, ...]
+    #: The keys of ``postproc`` that the config or the user's class has set.
+    asked: frozenset[str]

@@ -41,7 +41,7 @@ def plan_views(configs: tuple[Any, Any], head: HeadTraits, key: str = 'tta_cfg')
         inherited.pop('voting_iou', None)
     max_per_img = tta_cfg.get('max_per_img', test_cfg.get('max_per_img'))
     cfg = dict(nms=nms, max_per_img=max_per_img, postproc={**inherited, **tta_own})
-    merged = parse_stages(cfg, head._replace(has_factor=False), key)
+    merged = parse_stages(cfg, head._replace(has_factor=False, declared=frozenset()), key)
 
     second = merged.suppression
     fuses = second is not None and second.type == 'wbf'

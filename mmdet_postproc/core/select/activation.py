@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from .outputs import BLOCK, CPU, Field, Outputs, Survivors
+from .outputs import BLOCK, CPU, Field, Outputs
 
 
 def sigmoid(logits: Tensor) -> Tensor:
@@ -17,14 +16,6 @@ def sigmoid(logits: Tensor) -> Tensor:
     size = logits.numel()
     padded = torch.constant_pad_nd(logits.reshape(-1), (0, -size % BLOCK))
     return padded.sigmoid()[:size].view(logits.shape)
-
-
-def activate(survivors: Survivors, activated: bool) -> tuple[np.ndarray, np.ndarray]:
-    """The class scores and the factors. They take the place of the survivors' values."""
-    if not activated:
-        torch.from_numpy(survivors.values).sigmoid_()
-    count = len(survivors.places)
-    return survivors.values[0, :count], survivors.values[1, :count]
 
 
 def class_scores(outputs: Outputs, rows: Tensor) -> Tensor:
@@ -58,6 +49,7 @@ def with_scores(outputs: Outputs, floor: float) -> Outputs:
             scores = class_scores(outputs, grid.flatten(0, 2))
         batch, _, height, width = logits.shape
         channels = scores.shape[-1]
-        maps.append(scores.reshape(batch, height, width, -1).permute(0, 3, 1, 2))
+        per_cell = outputs.anchors(level) * channels
+        maps.append(scores.reshape(batch, height, width, per_cell).permute(0, 3, 1, 2))
     factor = outputs.factor and Field([sigmoid(m.detach().float()) for m in outputs.factor.levels])
     return Outputs(Field(maps), outputs.preds, factor, channels, 'none')

@@ -15,23 +15,25 @@ from ..candidates import MAX_CANDIDATES, log_non_finite_once
 from ..fuse import power_product
 from ..kernels.logit_thresholds import Rule
 from .activation import sigmoid
-from .outputs import BLOCK, Outputs, Survivors, refuse_survivors
-from .settle import passes
+from .exact import passes
+from .outputs import BLOCK, Outputs
+from .selected import Selected, refuse_too_many
 
 _LOSER = -(2**63)
 
 
-def scan_on_device(outputs: Outputs, rule: Rule, inclusive: bool, images: int) -> list[Survivors]:
+def scan_on_device(outputs: Outputs, rule: Rule, inclusive: bool, images: int) -> list[Selected]:
     outputs.check(images)
     levels = [
         _shortlist(outputs, level, rule, inclusive, images)
-        for level in range(len(outputs.cls.levels))
+        for level, values in enumerate(outputs.cls.levels)
+        if values.numel()
     ]
     # Each is (batch, shortlisted priors of all levels, ...).
     keep, values, places, per_prior, has_nan = (torch.cat(parts, 1) for parts in zip(*levels))
     image, row, column = keep.nonzero().unbind(1)
     if len(image) > MAX_CANDIDATES * images:
-        refuse_survivors()
+        refuse_too_many()
     level, prior, first_label = places[image, row].unbind(1)
     whole = torch.stack((image, level, prior, first_label + column), 1).int()
     floats = torch.cat((values[image, row, column, None], per_prior[image, row]), 1)
@@ -42,14 +44,15 @@ def scan_on_device(outputs: Outputs, rule: Rule, inclusive: bool, images: int) -
         log_non_finite_once()
     rows = packed[1:].reshape(table.shape)
     parts = np.split(rows, np.searchsorted(rows[:, 0], range(1, images)))
-    return [_survivors(part) for part in parts[:images]]
+    return [_selected(part, rule, outputs.factor is not None) for part in parts[:images]]
 
 
-def _survivors(rows: np.ndarray) -> Survivors:
+def _selected(rows: np.ndarray, rule: Rule, has_factor: bool) -> Selected:
     floats = rows.view(np.float32)
     values = np.zeros((2, len(rows) + -len(rows) % BLOCK), np.float32)
     values[:, : len(rows)] = floats[:, 4:6].T
-    return Survivors(rows[:, 1:4].astype(np.int64), values, floats[:, 6:].copy())
+    places, preds = rows[:, 1:4].astype(np.int64), floats[:, 6:].copy()
+    return Selected.from_scan(places, values, preds, not rule.activated, has_factor)
 
 
 def _shortlist(

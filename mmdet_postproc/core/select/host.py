@@ -13,7 +13,8 @@ from ..candidates import MAX_CANDIDATES, log_non_finite_once
 from ..kernels.logit_thresholds import Rule
 from ..kernels.scan import scan_image
 from ..kernels.simd import BFLOAT16, FLOAT16, FLOAT32
-from .outputs import BLOCK, Field, Outputs, Survivors, refuse_survivors
+from .outputs import BLOCK, Field, Outputs
+from .selected import Selected, refuse_too_many
 
 _KINDS = {torch.float32: FLOAT32, torch.float16: FLOAT16, torch.bfloat16: BFLOAT16}
 _MAX_PLANS = 256
@@ -21,7 +22,7 @@ _MAX_PLANS = 256
 _plans: dict[Any, tuple[np.ndarray, list[int]]] = {}
 
 
-def scan_on_host(outputs: Outputs, rule: Rule, images: int) -> Iterator[Survivors]:
+def scan_on_host(outputs: Outputs, rule: Rule, images: int) -> Iterator[Selected]:
     # Without factor maps the class maps fill their rows of the table, with a size of 0.
     fields = [outputs.cls, outputs.preds, outputs.factor or Field(outputs.cls.levels, slice(0))]
     maps = [level for field in fields for level in field.levels]
@@ -45,12 +46,16 @@ def scan_on_host(outputs: Outputs, rule: Rule, images: int) -> Iterator[Survivor
         raise InputError("the head's outputs hold no data")
     table, rule_fields = np.array(addresses, np.int64), tuple(rule)
     for image in range(images):
-        *survivors, nans = scan_image(layouts, table, image, rule_fields, MAX_CANDIDATES, BLOCK)
+        places, values, preds, nans = scan_image(
+            layouts, table, image, rule_fields, MAX_CANDIDATES, BLOCK
+        )
         if nans < 0:
-            refuse_survivors()
+            refuse_too_many()
         if nans:
             log_non_finite_once()
-        yield Survivors(*survivors)
+        yield Selected.from_scan(
+            places, values, preds, not rule.activated, outputs.factor is not None
+        )
 
 
 def _plan(outputs: Outputs, fields: list[Field]) -> tuple[np.ndarray, list[int]]:

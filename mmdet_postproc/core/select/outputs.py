@@ -1,4 +1,4 @@
-"""A head's output maps, and what a scan takes from them."""
+"""A head's output maps."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...errors import InputError
-from ..candidates import refuse_count
+from .selected import Selected
 
 # On the CPU torch rounds the last few values of a tensor differently from the rest. Padding to a
 # multiple of this gives equal logits equal scores, and the same scores as a whole map gets.
@@ -94,33 +94,21 @@ class Outputs(NamedTuple):
         fields = (field for field in self[:3] if isinstance(field, Field))
         return [[alone(field, level) for level in range(len(field.levels))] for field in fields]
 
-    def rows(self, field: Field, image: int, places: np.ndarray) -> Tensor:
-        """The channels of ``field`` at each (level, prior), on the maps' device."""
+    def rows(self, field: Field, image: int, selected: Selected) -> Tensor:
+        """The channels of ``field`` at each selected prior, on the maps' device."""
         parts, positions = [], []
         for level in range(len(field.levels)):
-            positions.append(np.flatnonzero(places[:, 0] == level))
+            positions.append(np.flatnonzero(selected.levels == level))
             anchors = self.anchors(level)
             grid = field.grid(level, anchors)[image]
             cell, anchor = upload(
-                np.stack(np.divmod(places[positions[-1], 1], anchors)), grid.device
+                np.stack(np.divmod(selected.prior_inds[positions[-1]], anchors)), grid.device
             )
             parts.append(grid[cell, anchor])
         return torch.cat(parts)[upload(np.argsort(np.concatenate(positions)), parts[0].device)]
-
-
-class Survivors(NamedTuple):
-    """What a scan leaves of one image, on the host and in no particular order."""
-
-    places: np.ndarray  # (n, 3) int64: level, prior within the level, label
-    values: np.ndarray  # (2, n rounded up to BLOCK) float32: the class values and the factors
-    preds: np.ndarray  # (n, k) float32
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
     """Send an array to a device without waiting for that device's queue to drain."""
     tensor = torch.from_numpy(array)
     return tensor if device == CPU else tensor.to(device, non_blocking=device.type == 'cuda')
-
-
-def refuse_survivors() -> None:
-    refuse_count('candidates in one image', 'raise score_thr or set nms_pre')

@@ -7,24 +7,22 @@ from pathlib import Path
 from typing import Any, Sequence
 
 import mmengine
-import numpy as np
 from torch import Tensor
 
 from ...core.options.parse import EXTRA_FIELDS
-from ...core.select import Outputs, class_scores
-from ...core.select.outputs import upload
+from ...core.select import Outputs, Selected, class_scores, upload
 
 
 def extra_fields(
-    names: Sequence[str], outputs: Outputs, image: int, places: np.ndarray
+    names: Sequence[str], outputs: Outputs, image: int, selected: Selected
 ) -> dict[str, Tensor]:
     fields = {}
     for name in names:
         _teach_inferencer()
         if name == 'class_scores':
-            fields[name] = class_scores(outputs, outputs.rows(outputs.cls, image, places))
+            fields[name] = class_scores(outputs, outputs.rows(outputs.cls, image, selected))
         else:
-            column = places[:, 0 if name == 'levels' else 1]
+            column = getattr(selected, name)
             fields[name] = upload(column.copy(), outputs.cls.levels[0].device)
     return fields
 

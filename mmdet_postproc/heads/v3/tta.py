@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+import functools
+from typing import Any, Mapping, Sequence
 
+import numpy as np
 from mmdet.models.test_time_augs import DetTTAModel
 from mmdet.structures.bbox import get_box_tensor
 from mmengine.structures import InstanceData
 
-from ...core import pipeline
 from ...core.options import HeadTraits, ViewPlan, cached, plan_views
-from ...core.select.outputs import upload
 from ...errors import InputError, OptionError
-from .. import context
-from ..convert import pooled_views
-from ..engine import Engine
-from .boxes import like
+from ..asking import Request, asking, find_heads
+from ..processor import PostProcessor
+from ..tensors import merged_views
+from .results import repacked
+
+_FLIP_KEYS = ('flip', 'flip_direction', 'homography_matrix')
+_AXES = dict(horizontal=(1,), vertical=(0,), diagonal=(0, 1))
 
 
 class PostProcTTAModel(DetTTAModel):
@@ -28,24 +31,25 @@ class PostProcTTAModel(DetTTAModel):
 
     def __init__(self, tta_cfg: Any = None, **kwargs: Any) -> None:
         super().__init__(tta_cfg=tta_cfg, **kwargs)
-        self._plan()  # bad options fail now, not at the first image
+        self._heads = list(find_heads(self.module).values())
+        self.plan()  # bad options fail now, not at the first image
 
-    def _head(self) -> Any:
-        return getattr(self.module, 'bbox_head', None)
-
-    def _plan(self) -> ViewPlan:
-        head = self._head()
-        if isinstance(head, Engine):
-            return cached(plan_views, (head.test_cfg, self.tta_cfg), head.postproc_traits())
+    def plan(self) -> ViewPlan:
+        heads = [PostProcessor(head) for head in self._heads]
+        if any(other.cfg() != heads[0].cfg() for other in heads[1:]):
+            raise OptionError("the model's heads differ in test_cfg, and the merge can follow one")
+        if heads:
+            return heads[0].view_plan(self.tta_cfg, 'tta_cfg')
         # The views of any other detector arrive finished, and only the merge is ours.
         if 'nms' not in (self.tta_cfg or {}):
             raise OptionError("tta_cfg needs an nms, or a plugin head's to inherit")
-        box_head = head or getattr(getattr(self.module, 'roi_head', None), 'bbox_head', None)
-        traits = HeadTraits(num_classes=getattr(box_head, 'num_classes', None))
+        parts = [m for name, m in self.module.named_modules() if 'rpn_head' not in name]
+        classes = [part.num_classes for part in parts if hasattr(part, 'num_classes')]
+        traits = HeadTraits(num_classes=max(classes, default=None))
         plan = cached(plan_views, (None, self.tta_cfg), traits)
-        test_cfg = getattr(self.module, 'test_cfg', None) or {}
-        own, merge = test_cfg.get('rcnn', test_cfg).get('nms') or {}, plan.merged.suppression
-        if own.get('type') == 'soft_nms' and merge is not None and merge.decays:
+        methods = [(getattr(part, 'test_cfg', None) or {}).get('nms') or {} for part in parts]
+        merge = plan.merged.suppression
+        if merge is not None and merge.decays and any(m.get('type') == 'soft_nms' for m in methods):
             raise OptionError(
                 f"tta_cfg.nms.type={merge.type!r} would decay the scores of the detector's own "
                 "Soft-NMS again. Use the head's twin, or merge by 'nms' or 'wbf'"
@@ -53,28 +57,61 @@ class PostProcTTAModel(DetTTAModel):
         return plan
 
     def test_step(self, data: Any) -> Any:
-        with context.setting(context.view, context.View(self._head(), self._plan().each)):
+        with asking(self._heads, Request(self.plan().each)):
             return super().test_step(data)
 
     def _merge_single_sample(self, data_samples: Sequence[Any]) -> Any:
         found = [sample.pred_instances for sample in data_samples]
         if 'masks' in found[0]:
             raise InputError('test-time augmentation cannot merge masks')
-        views = []
-        for sample, instances in zip(data_samples, found):
-            meta, boxes = sample.metainfo, instances.bboxes
-            if meta.get('flip') and hasattr(boxes, 'flip_'):
-                boxes = boxes.clone()
-                boxes.flip_(meta['ori_shape'], meta['flip_direction'])
-            elif meta.get('flip'):
-                boxes, _ = self.merge_aug_bboxes([boxes], [instances.scores], [meta])
-            views.append((get_box_tensor(boxes), instances.scores, instances.labels))
-        device, weights = found[0].scores.device, [1.0] * len(views)
-        kept = pipeline.run(pooled_views(views), self._plan().merged, True, weights, device)
-        merged = InstanceData.cat(found)
-        if len(merged):
-            merged = merged[upload(kept.rows, device)]
-        merged.bboxes = like(merged.bboxes, kept.boxes, device)
-        merged.scores = upload(kept.scores, device)
-        data_samples[0].pred_instances = merged
+        views = [
+            (self._unflipped(own, sample.metainfo), own.scores, own.labels)
+            for sample, own in zip(data_samples, found)
+        ]
+        kept, pooled = merged_views(views, self.plan().merged), InstanceData.cat(found)
+        data_samples[0].pred_instances = repacked(kept, dict(results=pooled), pooled.scores.device)
         return data_samples[0]
+
+    def _unflipped(self, view: InstanceData, meta: Mapping[str, Any]) -> Any:
+        if 'flip' not in meta and np.diag(meta.get('homography_matrix', [[-1]])).min() < 0:
+            raise InputError(
+                "a view's meta does not say whether it was flipped: give the test pipeline a "
+                "RandomFlip, with prob=0 for none, and add 'flip' to meta_keys"
+            )
+        boxes = view.bboxes
+        if meta.get('flip') and hasattr(boxes, 'flip_'):
+            boxes = boxes.clone()
+            boxes.flip_(_mirrored_shape(meta), meta['flip_direction'])
+        elif meta.get('flip'):
+            mirrored = dict(meta, ori_shape=_mirrored_shape(meta))
+            boxes, _ = self.merge_aug_bboxes([boxes], [view.scores], [mirrored])
+        return get_box_tensor(boxes)
+
+
+def _mirrored_shape(meta: Mapping[str, Any]) -> list[float]:
+    """The size, in the original image's pixels, of what was flipped: it may have been padded."""
+    shape, matrix = list(meta['ori_shape'][:2]), meta.get('homography_matrix', np.eye(3))
+    for axis in _AXES[meta['flip_direction']]:
+        row = 1 - axis  # the matrix has x first
+        if matrix[row, row] < 0:
+            shape[axis] = round(float(matrix[row, 2] / -matrix[row, row]), 3)
+        elif meta['img_shape'][axis] > (shape[axis] + 1) * meta['scale_factor'][row] + 1:
+            raise InputError(
+                'a view was padded and flipped, and its meta does not say in which order: flip '
+                "with mmdet's RandomFlip, and add 'homography_matrix' to meta_keys"
+            )
+    return shape
+
+
+def keep_flips_in_metas() -> None:
+    """mmdet's transforms note how they moved an image, but ``meta_keys`` usually drop that."""
+    from mmdet.datasets.transforms import PackDetInputs
+
+    construct = PackDetInputs.__init__
+
+    @functools.wraps(construct)
+    def construct_with_flips(self: Any, *args: Any, **kwargs: Any) -> None:
+        construct(self, *args, **kwargs)
+        self.meta_keys = tuple(dict.fromkeys((*self.meta_keys, *_FLIP_KEYS)))
+
+    PackDetInputs.__init__ = construct_with_flips

@@ -11,6 +11,8 @@ from tqdm import tqdm
 
 from ... import runtime
 from ...errors import InputError
+from ...heads.asking import find_heads
+from ...heads.processor import PostProcessor
 from ...runtime.common import ANY_CLASS, OBJECT
 from ...runtime.ranks import Ranks
 from .identity import source_of
@@ -25,9 +27,9 @@ def collect(
     config: Any, detector: Any, split: runtime.Split, folder: Path, ranks: Ranks, progress: bool
 ) -> Store:
     """Predict the images that the store lacks. It is whole when this returns on any rank."""
-    head = detector.bbox_head
+    head = next(iter(find_heads(detector).values()))
     manifest = Manifest(
-        source_of(config, detector, split, head.postproc_options()),
+        source_of(config, detector, split, PostProcessor(head).options()),
         _class_names(split, head.num_classes),
         len(split.samples),
         # Whole batches, as padding makes an image's outputs depend on the others in its batch.
@@ -61,8 +63,8 @@ def _predict(
     ids = [sample.coco_id for sample in split.samples]
     has_ids = all(isinstance(each, int) for each in ids)
     order = np.argsort(np.argsort(ids, kind='stable')) if has_ids else range(len(ids))
-    probe, done = Probe(detector.bbox_head), 0
-    for results in split.predict(detector, indices, ranks.device):
+    probe, done = Probe(detector), 0
+    for results in probe.asked(split.predict(detector, indices, ranks.device)):
         batch = indices[done : done + len(results)]
         truths, candidates = [split.samples[i].truth for i in batch], probe.candidates(results)
         reach = probe.reach(candidates, truths)

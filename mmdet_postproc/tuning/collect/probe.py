@@ -1,8 +1,8 @@
-"""Listening to a head: its candidates, and the objects that its selection loses."""
+"""Asking a head for its candidates, and for the objects that its selection loses."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,8 @@ from ...core.candidates import Candidates
 from ...core.options import values
 from ...core.options.settings import UNLIMITED
 from ...errors import InputError
-from ...heads import context
-from ...heads.own_selection import finish_selection
+from ...heads.asking import Request, asking, find_heads
+from ...heads.processor import PostProcessor
 from ...runtime.common import OBJECT, Truth
 from ..score.kernels import covered
 from ..score.trials import MATCH_IOU, changed
@@ -29,35 +29,33 @@ _LEAST_TOP_K = 10_000
 
 
 class Probe:
-    """Keeps the network's outputs for the head's latest batch, so that it can select again."""
+    """Keeps what a detector's head said of the latest batch, so that it can select again."""
 
-    def __init__(self, head: Any) -> None:
-        self._head, self._original = head, getattr(head, runtime.POSTPROCESS_METHOD)
-        self._records: list[context.Record] = []
-        self._call: tuple[Any, Any] = ((), {})
-        setattr(head, runtime.POSTPROCESS_METHOD, self._listen)
+    def __init__(self, detector: Any) -> None:
+        self._heads, self._request = list(find_heads(detector).values()), Request()
 
-    def _listen(self, *args: Any, **kwargs: Any) -> Any:
-        self._call = args, kwargs
-        with context.recording() as records:
-            results = self._original(*args, **kwargs)
-        self._records += records
-        return results
+    def asked(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """The detector's results, with a request open while it makes each batch."""
+        while True:
+            with asking(self._heads, Request()) as self._request:
+                results = next(batches, None)
+            if results is None:
+                return
+            yield results
 
     def candidates(self, results: Sequence[runtime.Prediction]) -> list[Candidates]:
         """Those of the latest batch, if the pipeline turns them into the detector's results."""
-        records, self._records = self._records, []
-        name = type(self._head).__name__
-        if len(records) != len(results):
+        answers, name = self._request.answers, type(self._heads[0]).__name__
+        if len(answers) != len(results):
             raise InputError(
-                f'{name} ran the plugin {len(records)} times for {len(results)} images. tune needs '
+                f'{name} ran the plugin {len(answers)} times for {len(results)} images. tune needs '
                 'once for each: no test-time augmentation, and no post-processing that bypasses it'
             )
-        batch = list(map(self._selected, records))
-        for found, record, result in zip(batch, records, results):
+        batch = [answer.candidates for answer in answers]
+        for found, answer, result in zip(batch, answers, results):
             if found.boxes.shape[1] != 4:
                 raise InputError(f'tune scores upright boxes only, and {name} predicts others')
-            replayed = pipeline.run(found, record.options.stages)
+            replayed = pipeline.run(found, answer.options.stages)
             if not np.array_equal(_table(*replayed[:3]), _table(*result)):
                 raise InputError(
                     f'the detector changes the detections of {name} after the plugin has made '
@@ -75,25 +73,26 @@ class Probe:
                 own[(own == UNSEEN) & (near | (truth.kinds != OBJECT))] = stage
             return any(UNSEEN in own for own in reach)
 
-        selection = self._head.postproc_options().selection
+        head, _, options, _ = self._request.answers[0]
+        selection = options.selection
         limited = selection.nms_pre != UNLIMITED
         looser: dict[str, Any] = dict(
             nms_pre=max(_LEAST_TOP_K, _WIDER_BY * selection.nms_pre * limited)
         )
         missing = mark(batch, SELECTED)
         if missing and limited:
-            missing = mark(self._select_again(looser), BEYOND_TOP_K)
+            missing = mark(self._select_again(head, looser), BEYOND_TOP_K)
         if missing:
             looser['score_thr'] = selection.score_thr / _LOWER_BY
             if selection.factor_thr:
-                key = self._head.postproc_traits().factor_thr_key
+                key = str(PostProcessor(head).traits().factor_thr_key)
                 looser[key] = selection.factor_thr / _LOWER_BY
-            mark(self._select_again(looser), BELOW_THRESHOLD)
+            mark(self._select_again(head, looser), BELOW_THRESHOLD)
         return reach
 
-    def _select_again(self, looser: dict[str, Any]) -> list[Candidates]:
+    def _select_again(self, head: Any, looser: dict[str, Any]) -> list[Candidates]:
         """Through ``test_cfg``, because a user's override may not take a ``cfg``."""
-        head, own = self._head, self._head.test_cfg
+        own = head.test_cfg
         # The detections are thrown away, so make as few as can be, in the cheapest way.
         cheap = changed(
             values.section('test_cfg', own),
@@ -104,17 +103,12 @@ class Probe:
         )
         head.test_cfg = runtime.ConfigDict({**cheap, **looser, 'max_per_img': 1})
         try:
-            with torch.no_grad(), context.recording() as records:
-                self._original(*self._call[0], **self._call[1])
+            with torch.no_grad(), asking([head], Request()) as again:
+                for replay in self._request.replays:
+                    replay()
         finally:
             head.test_cfg = own
-        return list(map(self._selected, records))
-
-    def _selected(self, record: context.Record) -> Candidates:
-        found = record.candidates
-        if record.selected_by_plugin:
-            return found
-        return found.take(finish_selection(self._head, found, record.options))
+        return [answer.candidates for answer in again.answers]
 
 
 def _table(boxes: np.ndarray, scores: np.ndarray, labels: np.ndarray) -> np.ndarray:

@@ -13,11 +13,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.kernels.decode import grid_priors
-from ..core.select import Outputs
-from ..core.select.outputs import upload
-from ..errors import InputError
-from .catalog import is_stock
+from ...core.kernels.decode import grid_priors
+from ...core.select import Outputs, Selected, upload
+from ...errors import InputError
+from ...stack import MMDET2
+
+if MMDET2:
+    from mmdet.core.anchor import AnchorGenerator, MlvlPointGenerator
+else:
+    from mmdet.models.task_modules import AnchorGenerator, MlvlPointGenerator
 
 _GRID_METHODS = ('grid_priors', 'single_level_grid_priors', '_meshgrid')
 
@@ -27,18 +31,18 @@ class Regular(NamedTuple):
     origins: np.ndarray
     levels: np.ndarray
 
-    def at(self, places: np.ndarray) -> Any:
-        return torch.from_numpy(grid_priors(places, self.origins, self.levels))
+    def at(self, selected: Selected) -> Any:
+        return torch.from_numpy(grid_priors(selected.places, self.origins, self.levels))
 
 
 class Listed(NamedTuple):
     strides: np.ndarray
     grids: Sequence[Any]
 
-    def at(self, places: np.ndarray) -> Any:
+    def at(self, selected: Selected) -> Any:
         starts, first = np.cumsum([0, *map(len, self.grids)]), self.grids[0]
         every = torch.cat(list(self.grids)) if isinstance(first, Tensor) else first.cat(self.grids)
-        rows = upload(starts[places[:, 0]] + places[:, 1], every.device)
+        rows = upload(starts[selected.levels] + selected.prior_inds, every.device)
         return every[rows].to('cpu', torch.float32)
 
 
@@ -56,14 +60,23 @@ def priors_for(generator: Any, outputs: Outputs, given: Sequence[Any] | None) ->
     if given is None:
         sizes = [level.shape[-2:] for level in outputs.cls.levels]
         given = generator.grid_priors(sizes, dtype=torch.float32, device='cpu')
+    counts = [m.shape[2:].numel() * outputs.anchors(i) for i, m in enumerate(outputs.cls.levels)]
+    if counts != list(map(len, given)):
+        raise InputError(f'the maps have {counts} priors, but there are {list(map(len, given))}')
     return Listed(np.array(getattr(generator, 'strides', ()), np.float32), given)
+
+
+def points_and_strides(generator: Any, outputs: Outputs, selected: Selected) -> Tensor:
+    """(n, 4), on the maps' device."""
+    priors = priors_for(generator, outputs, None)
+    points = np.concatenate((priors.at(selected).numpy(), priors.strides[selected.levels]), 1)
+    return upload(points, outputs.cls.levels[0].device)
 
 
 @functools.lru_cache(maxsize=None)
 def _is_regular(kind: type) -> bool:
     owners = [base for base in kind.__mro__ if not vars(base).keys().isdisjoint(_GRID_METHODS)]
-    names = [base.__name__ for base in owners if is_stock(base)]
-    return len(owners) == 1 and names in (['AnchorGenerator'], ['MlvlPointGenerator'])
+    return owners in ([AnchorGenerator], [MlvlPointGenerator])
 
 
 @functools.lru_cache(maxsize=64)

@@ -10,20 +10,16 @@ from ..candidates import log_non_finite_once
 from ..fuse import fuse
 from ..kernels.rank import top_candidates
 from ..options.settings import Fusion, Selection
+from .selected import Selected
 
 
 def passes(scores: Any, threshold: float, inclusive: bool) -> Any:
     return scores >= threshold if inclusive else scores > threshold
 
 
-def settle(
-    places: np.ndarray,
-    scores: np.ndarray,
-    factors: np.ndarray | None,
-    selection: Selection,
-    fusion: Fusion,
-) -> np.ndarray:
+def trim(scanned: Selected, selection: Selection, fusion: Fusion) -> np.ndarray:
     """The rows that ``score_thr`` and ``nms_pre`` keep, by level and then by falling rank."""
+    places, scores, factors, _ = scanned
     by_kind = {'cls': scores}
     if 'fused' in (selection.threshold_on, selection.topk_on):
         by_kind['fused'] = fuse(scores, factors, fusion)

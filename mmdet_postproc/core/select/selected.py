@@ -1,0 +1,52 @@
+"""What selection takes from the maps of one image."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ..candidates import refuse_count
+
+
+class Selected(NamedTuple):
+    """Pairs of a prior and a class, on the host and not yet decoded."""
+
+    #: (n, 3) int64: ``levels``, ``prior_inds`` and ``labels``, which the kernels read together.
+    places: np.ndarray
+    scores: np.ndarray  # (n,) float32, before fusion
+    factors: np.ndarray | None  # (n,) float32
+    preds: np.ndarray  # (n, k) float32: each prior's channels of the box maps
+
+    @classmethod
+    def from_scan(
+        cls, places: np.ndarray, values: np.ndarray, preds: np.ndarray, logits: bool, factor: bool
+    ) -> Selected:
+        """``values`` is (2, n rounded up to ``BLOCK``): the class values and the factors."""
+        if logits:
+            torch.from_numpy(values).sigmoid_()
+        count = len(places)
+        return cls(places, values[0, :count], values[1, :count] if factor else None, preds)
+
+    @property
+    def levels(self) -> np.ndarray:
+        return self.places[:, 0]
+
+    @property
+    def prior_inds(self) -> np.ndarray:
+        """Counted within each level."""
+        return self.places[:, 1]
+
+    @property
+    def labels(self) -> np.ndarray:
+        return self.places[:, 2].copy()
+
+    def take(self, rows: np.ndarray) -> Selected:
+        places, scores, factors, preds = self
+        factors = None if factors is None else factors[rows]
+        return Selected(places.take(rows, 0), scores[rows], factors, preds.take(rows, 0))
+
+
+def refuse_too_many() -> None:
+    refuse_count('candidates in one image', 'raise score_thr or set nms_pre')

@@ -1,0 +1,66 @@
+"""Asking a head for its candidates, while its detector predicts in its own way."""
+
+from __future__ import annotations
+
+import threading
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Callable, Iterator, NamedTuple
+
+from ..core.candidates import Candidates
+from ..core.options import Options, Stages
+from .bases import Declarations
+
+
+class Answer(NamedTuple):
+    """One image as it entered the pipeline: selected, decoded and rescaled, but not yet fused."""
+
+    head: Any
+    candidates: Candidates
+    options: Options
+    #: False if the head's own code chose the candidates.
+    selected_by_plugin: bool
+
+
+@dataclass
+class Request:
+    #: What to run in place of the head's own stages, as for one view of a test-time augmentation.
+    stages: Stages | None = None
+    #: The plugin is handing its own candidates to a user's hook, which may hand them back.
+    is_handing_over: bool = False
+    answers: list[Answer] = field(default_factory=list)
+    #: Each does a call's post-processing again, under the head's ``test_cfg`` as it is then.
+    replays: list[Callable[[], Any]] = field(default_factory=list)
+
+
+@contextmanager
+def asking(heads: list[Any], request: Request) -> Iterator[Request]:
+    """Keep a request open at these heads. Other heads, and other threads, notice nothing."""
+    thread = threading.get_ident()
+    for head in heads:
+        open_requests = vars(head).setdefault('_postproc_requests', {})
+        open_requests.setdefault(thread, []).append(request)
+    try:
+        yield request
+    finally:
+        for head in heads:
+            head._postproc_requests[thread].pop()
+            if not head._postproc_requests[thread]:
+                del head._postproc_requests[thread]
+
+
+def requests_at(head: Any) -> list[Request]:
+    open_requests = vars(head).get('_postproc_requests')
+    return open_requests.get(threading.get_ident(), []) if open_requests else []
+
+
+def find_heads(model: Any) -> dict[str, Any]:
+    """The plugin's heads that may make a model's detections, by their place in it.
+
+    A tracker keeps its detector inside, and a semi-supervised model has a teacher and a student.
+    """
+    return {
+        place: module
+        for place, module in model.named_modules()
+        if isinstance(module, Declarations) and place.rpartition('.')[2] != 'rpn_head'
+    }

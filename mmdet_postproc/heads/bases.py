@@ -1,0 +1,142 @@
+"""Puts a mixin in the one place among a head's bases where it gives right results.
+
+That place is behind the user's classes, so that their overrides run and their ``super()`` calls
+reach the plugin, and ahead of mmdet's, so that no stock head bypasses it. Python's own order gives
+neither for every way of listing the bases, so a metaclass sets it.
+"""
+
+from __future__ import annotations
+
+import inspect
+from abc import ABCMeta
+from typing import Any, ClassVar, Mapping, NamedTuple
+
+from ..core.options import values
+from ..stack import MMDET2
+from .dialect import HOOKS
+from .family import Family, Picks, refusal, stock_bases
+
+_DEFAULT_KEYS = ('fusion', 'threshold_on', 'topk_on', 'multi_label', 'voting')
+_MAY_CHANGE_OUTPUTS = ('forward', 'forward_single', *HOOKS)
+
+
+class Profile(NamedTuple):
+    """What a class with a mixin is, worked out when it is defined."""
+
+    mixin: type
+    family: type[Family]
+    #: Values of ``HeadTraits``: the stock head's, and those of ``postproc_defaults``.
+    traits: Mapping[str, Any]
+    defaults: Mapping[str, Any]
+    #: The user's classes that come before the mixin.
+    own_classes: tuple[type, ...]
+
+
+class Declarations:
+    """What a user's class may declare. These come last, so that any other base has its say."""
+
+    postproc_profile: ClassVar[Profile]
+    #: How the class maps become scores: 'sigmoid', 'softmax' (background last) or 'none' (they
+    #: are scores already). None follows the stock head.
+    postproc_activation: ClassVar[str | None] = None
+    #: The head's own values of some keys of ``postproc``, such as ``dict(fusion='sqrt')``.
+    postproc_defaults: ClassVar[Mapping[str, Any]] = {}
+
+    def postproc_decode(self, picks: Picks) -> Any:
+        """Return the boxes of the selected candidates. Override this for another box coding.
+
+        A head whose score factor comes out of decoding returns ``(boxes, factors)``.
+        """
+        return self.postproc_profile.family(self).decode(picks)
+
+    def postproc_stock(self) -> Any:
+        """The stock head's methods, which stand behind the mixin's."""
+        return super(self.postproc_profile.mixin, self)
+
+
+class Mixing(ABCMeta):
+    """The class that says ``_is_mixin = True`` in its own body is the one to place."""
+
+    def mro(cls) -> list[type]:
+        plain = [base for base in super().mro() if base not in (Declarations, object)]
+        ours = [base for base in plain if vars(base).get('_is_mixin')]
+        first_stock = min(map(plain.index, stock_bases(plain)))
+        ahead = [
+            base
+            for place, base in enumerate(plain)
+            if base not in ours and (place < first_stock or isinstance(base, Mixing))
+        ]
+        behind = [base for base in plain if base not in ours + ahead]
+        return [*ahead, *ours, *behind, Declarations, object]
+
+    def __init__(cls, *args: Any, **keys: Any) -> None:
+        super().__init__(*args, **keys)
+        cls.postproc_profile = _profile(cls)
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        from .processor import PostProcessor
+
+        head = super().__call__(*args, **kwargs)
+        PostProcessor(head).check()  # bad options fail now, not at the first image
+        return head
+
+    @property
+    def __signature__(cls) -> inspect.Signature:
+        """The head's own constructor, which ``__call__`` would otherwise hide."""
+        signature = inspect.signature(inspect.getattr_static(cls, '__init__'))
+        return signature.replace(parameters=list(signature.parameters.values())[1:])
+
+
+def _profile(cls: Any) -> Profile:
+    order = cls.__mro__
+    place = next(i for i, base in enumerate(order) if vars(base).get('_is_mixin'))
+    ahead, behind = order[:place], order[place + 1 : -2]
+    stock = stock_bases(behind)
+    # Of two lines of stock heads, the one with prediction code of its own decides.
+    special = [own for base, own in stock.items() if own.replaces and own.heads]
+    family = [*special, *stock.values()][0]
+    problem = refusal(behind) or _unserved_override(cls.__name__, family, ahead, behind)
+    if problem is not None:
+        raise TypeError(f'{cls.__name__}: {problem}')
+
+    if cls.postproc_activation is not None:
+        key = f'{cls.__name__}.postproc_activation'
+        values.choice(key, cls.postproc_activation, ('sigmoid', 'softmax', 'none'))
+    defaults: dict[str, Any] = {}
+    for base in reversed(order):
+        defaults.update(vars(base).get('postproc_defaults', {}))
+    values.known_keys(f'{cls.__name__}.postproc_defaults', defaults, _DEFAULT_KEYS)
+
+    traits = dict(family.traits, has_fields=not MMDET2, has_tta_cfg=MMDET2)
+    traits['drops_empty_boxes'] = 'min_bbox_size' not in family.unread_keys
+    traits['shares_cfg'] = any(hook in vars(base) for base in ahead for hook in HOOKS)
+    decodes = cls.postproc_decode is not Declarations.postproc_decode
+    if decodes or any(name in vars(base) for base in ahead for name in _MAY_CHANGE_OUTPUTS):
+        traits['has_factor'] = None
+    return Profile(order[place], family, traits, defaults, ahead)
+
+
+def _unserved_override(
+    name: str, family: type[Family], ahead: tuple[type, ...], behind: tuple[type, ...]
+) -> str | None:
+    """Describe a method that the plugin would pass over, if there is one."""
+    stock = stock_bases(behind)
+    for base in behind:
+        for hook in filter(vars(base).__contains__, HOOKS):
+            if base not in stock:
+                return (
+                    f'{base.__name__}.{hook} would never run. Order the bases as '
+                    f'class {name}({base.__name__}, {next(iter(stock)).__name__}, PostProcMixin)'
+                )
+            if not (issubclass(family, stock[base]) and stock[base].stands_in_for(base, hook)):
+                return (
+                    f'mmdet_postproc does not serve {base.__name__}: it has a {hook} of its own '
+                    'that this release does not know. Move that into a subclass'
+                )
+    for base in ahead:
+        for method in filter(vars(base).__contains__, family.bypasses):
+            return (
+                f'{base.__name__}.{method} would never run, because the plugin does that work '
+                'itself. Override _bbox_post_process, or register a suppression'
+            )
+    return None

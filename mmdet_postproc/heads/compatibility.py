@@ -1,0 +1,151 @@
+"""Which options hold where other code does a part of the work. One that would not is an error.
+
+That code is mmdet's under an export or in its own wrapper for test-time augmentation, or a user's
+that selects by itself. All of it is judged from the resolved options, class defaults included.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import TYPE_CHECKING, Any, Iterable, Mapping
+
+import numpy as np
+from mmdet.models.dense_heads.base_dense_head import BaseDenseHead
+
+from ..core.candidates import Candidates
+from ..core.fuse import fuse
+from ..core.options import Options, Suppression, parse, values
+from ..core.options.parse import CFG_KEYS
+from ..core.options.settings import UNLIMITED
+from ..core.registry import MMCV_SUPPRESSIONS
+from ..core.select.exact import passes
+from ..core.tracing import is_tracing
+from ..errors import OptionError
+from .dialect import BATCH
+
+if TYPE_CHECKING:
+    from .processor import PostProcessor
+
+_LEAVE_IT = 'Move its decoding into postproc_decode, or let its override call super()'
+
+
+def exporter() -> str | None:
+    """'mmdeploy' while it has put its own methods in place of mmdet's, else 'trace' or None."""
+    if str(getattr(getattr(BaseDenseHead, BATCH), '__module__', '')).startswith('mmdeploy.'):
+        return 'mmdeploy'
+    return 'trace' if is_tracing() else None
+
+
+def is_test_cfg(value: Any) -> bool:
+    return isinstance(value, dict) and not value.keys().isdisjoint(CFG_KEYS)
+
+
+def beyond_stock(processor: PostProcessor, cfg: Any, unread: Iterable[str] = ()) -> list[str]:
+    """The options in force that mmdet's code would leave out, if it read all keys but these."""
+    left_out = {'postproc', 'nms', *unread}
+    plain = {k: v for k, v in values.section('test_cfg', cfg).items() if k not in left_out}
+    options = processor.options(cfg)
+    own, stock = _settings(options), _settings(parse(plain, processor.traits(stock=True)))
+    lost = [name for name in own if not np.array_equal(own[name], stock[name])]
+    nms = options.stages.suppression
+    if nms is None or nms.type in MMCV_SUPPRESSIONS:
+        return lost
+    if nms.type not in ('nms', 'soft_nms'):
+        return [*lost, 'nms.type']
+    lost += ['nms.metric'] * (nms.params['metric'] != 'iou')
+    return lost + ['nms.iou_threshold'] * (len(nms.params['iou_threshold']) > 1)
+
+
+def _settings(options: Options) -> dict[str, Any]:
+    """Each setting but the suppression, under the name of its key."""
+    stages = options.stages
+    named = {field.name: getattr(stages, field.name) for field in dataclasses.fields(stages)}
+    for name in ('limits', 'suppression', 'label_bound'):
+        del named[name]
+    named.update(fusion=repr(stages.fusion[1:]), voting=repr(stages.voting))
+    selection, limits = options.selection._asdict(), stages.limits._asdict()
+    return dict(selection, **named, **limits, extra_fields=options.extra_fields)
+
+
+def _true(conditions: Mapping[str, Any]) -> list[str]:
+    return [name for name, is_so in conditions.items() if is_so]
+
+
+def require_exportable(processor: PostProcessor, cfg: Any, exporter: str) -> None:
+    """An export runs mmdet's code, or mmdeploy's, and never the plugin's."""
+    family, nms = processor.family, processor.options(cfg).stages.suppression
+    if exporter == 'trace':
+        lost = beyond_stock(processor, cfg, family.unread_keys)
+    else:  # these emit plain NMS for each class, whatever the config says
+        is_sized = (values.section('test_cfg', cfg).get('min_bbox_size') or 0) > 0
+        lost = beyond_stock(processor, cfg, ['min_bbox_size'] * is_sized)
+        lost += ['nms=None'] if nms is None else _beyond_plain_nms(nms)
+    lost += ['postproc_decode'] * processor.has_own_decoding()
+    lost += ['postproc_activation'] * (family.activation() != family.stock_activation())
+    if lost:
+        raise OptionError(
+            f'{type(processor.head).__name__} cannot be traced or exported with {", ".join(lost)}: '
+            'the exported graph would leave that out. Remove it, or export the network alone and '
+            'post-process its outputs with mmdet_postproc'
+        )
+
+
+def _beyond_plain_nms(nms: Suppression) -> list[str]:
+    keys = {f'nms.{key}': nms.params.get(key) for key in ('offset', 'score_threshold')}
+    keys.update({'nms.type': nms.type == 'soft_nms', 'nms.class_agnostic': nms.class_agnostic})
+    return _true({**keys, 'nms.max_num': nms.max_num != UNLIMITED})
+
+
+def require_nothing_skipped(processor: PostProcessor) -> None:
+    """For a head that has made its detections without the plugin."""
+    lost = beyond_stock(processor, processor.cfg())
+    asked = sorted(processor.options().asked - {'class_names'})
+    if lost or asked:
+        raise OptionError(
+            f'{type(processor.head).__name__} made its detections without reaching the plugin, so '
+            f'{", ".join(dict.fromkeys(lost + asked))} had no effect. {_LEAVE_IT}'
+        )
+
+
+def own_selection_rows(
+    processor: PostProcessor, candidates: Candidates, options: Options
+) -> np.ndarray:
+    """The rows to keep of candidates that the head's own code chose, in a way that we cannot see.
+
+    An option of the selection can be honoured now only if it would have chosen fewer of them.
+    """
+    selection, fusion = options.selection, options.stages.fusion
+    narrows = selection.threshold_on == 'fused' and (fusion.exponents or (0,))[0] >= 1
+    impossible = {
+        'threshold_on': not narrows,
+        'topk_on': selection.nms_pre != UNLIMITED,
+        'multi_label': True,
+        'extra_fields': options.extra_fields,
+        # It may have multiplied the factor in, and then the class score is gone.
+        'fusion': candidates.factors is None and processor.family.traits.get('has_factor', True),
+    }
+    for name in options.asked.intersection(_true(impossible)):
+        raise OptionError(
+            f'postproc.{name} cannot be applied: {type(processor.head).__name__} chooses and '
+            f'scores its candidates in code of its own. {_LEAVE_IT}'
+        )
+    if 'threshold_on' not in options.asked:
+        return np.arange(len(candidates.scores))
+    fused = fuse(candidates.scores, candidates.factors, fusion)
+    return np.flatnonzero(passes(fused, selection.score_thr, selection.inclusive))
+
+
+def lost_in_stock_merge(options: Options, tta_cfg: Any) -> list[str]:
+    """What ``DetTTAModel`` would undo when it suppresses the finished views together."""
+    stages, merge = options.stages, (tta_cfg or {}).get('nms') or {}
+    decays = merge.get('type') == 'soft_nms'
+    own = stages.suppression
+    lost = {
+        'max_per_class': len(stages.limits.max_per_class),
+        'class_groups': stages.class_groups is not None,
+        'extra_fields': options.extra_fields,
+        'conf_thr': decays and np.isfinite(stages.limits.conf_thr).any(),
+        'calibration': decays and stages.calibration is not None,
+        'the scores of a single Soft-NMS': decays and own is not None and own.decays,
+    }
+    return _true(lost)

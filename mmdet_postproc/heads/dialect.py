@@ -1,0 +1,25 @@
+"""The names and formats of the installed mmdet."""
+
+from typing import TYPE_CHECKING
+
+from ..stack import MMDET2
+
+if MMDET2 and not TYPE_CHECKING:
+    from mmdet.models.builder import HEADS as REGISTRY
+
+    from .v2 import results
+else:
+    from mmdet.registry import MODELS as REGISTRY
+
+    from .v3 import results
+
+# The hooks that mmdet calls, from the outside in, by what each starts from.
+PREDICT = 'simple_test' if MMDET2 else 'predict'  # features
+BATCH = 'get_bboxes' if MMDET2 else 'predict_by_feat'  # the network's outputs for a batch
+IMAGE = '_get_bboxes_single' if MMDET2 else '_predict_by_feat_single'  # those for one image
+FINISH = '_bbox_post_process'  # the decoded candidates of one image
+FINISH_MASKS = '_bbox_mask_post_process'  # the same on RTMDet-Ins, which also draws masks
+HOOKS = (BATCH, IMAGE, FINISH)
+METAS = 'img_metas' if MMDET2 else 'batch_img_metas'  # the argument of BATCH
+
+__all__ = ['REGISTRY', 'results']

@@ -1,0 +1,14 @@
+"""Importing this registers the plugin's classes with mmdet, and installs the guards."""
+
+from ..stack import MMDET2
+from . import guards, twins
+from .dialect import REGISTRY
+
+for _cls in (twins.PostProcMixin, *twins.TWINS.values()):
+    REGISTRY.register_module(module=_cls)
+if not MMDET2:
+    from .v3 import tta
+
+    REGISTRY.register_module(module=tta.PostProcTTAModel)
+    tta.keep_flips_in_metas()
+guards.install()

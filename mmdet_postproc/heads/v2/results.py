@@ -1,0 +1,68 @@
+"""mmdet 2's results, and the arguments of its ``_bbox_post_process``. ``v3`` has the same names."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...core.candidates import Detections
+from ...core.select import Outputs, Selected, upload
+from ...errors import InputError
+from ..tensors import to_host
+
+if TYPE_CHECKING:
+    from ..calls import Call
+
+_LISTS = ('mlvl_bboxes', 'mlvl_scores', 'mlvl_labels', 'mlvl_score_factors')
+FINISH_PARAMETERS = (
+    *('mlvl_scores', 'mlvl_labels', 'mlvl_bboxes', 'scale_factor'),
+    *('cfg', 'rescale', 'with_nms', 'mlvl_score_factors'),
+)
+
+
+def rescaled(boxes: Tensor, meta: Mapping[str, Any], rescale: bool) -> tuple[np.ndarray, None]:
+    if not rescale:
+        return to_host(boxes), None
+    if meta.get('scale_factor') is None:
+        raise InputError("rescale=True needs the image's scale_factor in its meta")
+    return to_host(boxes) / np.asarray(meta['scale_factor'], np.float32), None
+
+
+def packed(kept: Detections, boxes: Any, fields: Any, with_nms: bool, device: Any) -> tuple:
+    if not with_nms:
+        return tuple(upload(array, device) for array in (kept.boxes, kept.scores, kept.labels))
+    dets = np.concatenate((kept.boxes, kept.scores[:, None]), 1)
+    return upload(dets, device), upload(kept.labels, device)
+
+
+def count(result: tuple) -> int:
+    return len(result[0])
+
+
+def extra_fields(names: Any, outputs: Outputs, image: int, selected: Selected) -> dict[str, Tensor]:
+    return {}  # a tuple has no room for them, so the option is refused
+
+
+def finish_arguments(
+    call: Call, image: int, selected: Selected, boxes: Tensor, fields: Any, outputs: Outputs
+) -> tuple[tuple, dict[str, Any]]:
+    device = outputs.cls.levels[0].device
+    counts = np.bincount(selected.levels, minlength=len(outputs.cls.levels)).tolist()
+    *lists, factors = (
+        None if array is None else list(upload(array, device).split(counts))
+        for array in (selected.scores, selected.labels, to_host(boxes), selected.factors)
+    )
+    scale = call.metas[image]['scale_factor']
+    return (*lists, scale, call.cfg, call.rescale, call.with_nms, factors), dict(call.more)
+
+
+def given_candidates(named: Mapping[str, Any]) -> tuple:
+    joined = (torch.cat(list(named[name])) if named.get(name) else None for name in _LISTS)
+    return (*joined, dict(scale_factor=named.get('scale_factor')))
+
+
+def repacked(kept: Detections, named: Mapping[str, Any], device: Any) -> tuple:
+    return packed(kept, None, None, named.get('with_nms', True), device)

@@ -1,0 +1,57 @@
+"""Where a config keeps the head that makes its detections."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from ..errors import InputError
+from ..heads.bases import Declarations
+from ..heads.guards import how_to_serve
+from ..heads.twins import twin_of
+
+
+class Site(NamedTuple):
+    """A head in a config. A tracker or a semi-supervised model nests its detector."""
+
+    #: The keys from the top of the config to the detector, such as ``('model', 'detector')``.
+    detector: tuple[str, ...]
+    key: str
+    type: Any
+    cls: Any
+
+    @property
+    def head(self) -> tuple[str, ...]:
+        return (*self.detector, self.key)
+
+    @property
+    def test_cfg(self) -> tuple[str, ...]:
+        return (*self.detector, 'test_cfg', *['rpn'] * (self.key == 'rpn_head'))
+
+    @property
+    def has_plugin(self) -> bool:
+        return issubclass(self.cls, Declarations)
+
+    def twin_type(self) -> str:
+        """The type to use in place of a stock head. For any other, the error says what to do."""
+        twin = twin_of(self.cls)
+        if twin is None:
+            name = self.cls.__name__
+            raise InputError(f'the plugin does not run on {name}. {how_to_serve(self.cls)}')
+        # Another project's registry finds mmdet's modules only under their scope.
+        return 'mmdet.' * (self.type == f'mmdet.{self.cls.__name__}') + twin.__name__
+
+
+def at(settings: Any, keys: tuple[str, ...]) -> Any:
+    return functools.reduce(operator.getitem, keys, settings)
+
+
+def detectors(model: Any, keys: tuple[str, ...] = ('model',)) -> Iterator[tuple[str, ...]]:
+    """The keys of a model and of each dict inside it, from the outside in."""
+    if isinstance(model, Mapping):
+        yield keys
+        for key, part in model.items():
+            if not str(key).endswith('_head') and key != 'teacher_config':
+                yield from detectors(part, (*keys, key))
