@@ -1,12 +1,12 @@
-"""Writing a file so that it is either whole or untouched."""
+"""Writing files so that they are whole or untouched, whatever ends the process."""
 
 from __future__ import annotations
 
 import os
 import uuid
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO, Iterator
+from typing import IO, Iterator, Mapping
 
 
 @contextmanager
@@ -23,3 +23,24 @@ def atomic_write(path: Path) -> Iterator[IO[bytes]]:
         raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
         partial.unlink(missing_ok=True)
+
+
+def replace_together(contents: Mapping[Path, bytes | None]) -> None:
+    """Replace a set of files so that old and new ones never lie side by side. None removes one.
+
+    The first file goes first and comes last: where it exists, so do the others of its set.
+    """
+    with ExitStack() as stack:
+        for path, content in contents.items():
+            if content is not None:
+                file = stack.enter_context(atomic_write(path))
+                file.write(content)
+                file.flush()  # a full disk shows now, while the old files are still there
+        for path in contents:
+            path.unlink(missing_ok=True)
+
+
+def drop_partial_files(folder: Path) -> None:
+    """Remove what a killed process was writing. No other may be at work in the folder."""
+    for path in folder.glob('.*.partial'):
+        path.unlink()

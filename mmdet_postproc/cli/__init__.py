@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from .. import __version__
 from ..errors import InputError
 
-COMMANDS = ('demo', 'check', 'tune', 'ensemble')
+COMMANDS = ('demo', 'check', 'tune', 'apply', 'ensemble')
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,4 +1,4 @@
-"""Find the best post-processing for a detector, from one pass of its network."""
+"""Find the best post-processing for a detector, from one pass of its network or a results file."""
 
 from __future__ import annotations
 
@@ -7,56 +7,111 @@ import dataclasses
 from pathlib import Path
 
 from .. import runtime
-from ..tuning import Plan, steps, tune
-from ..tuning.plan import OBJECTIVES, REFINEMENTS
-from ..tuning.report.outputs import NAMES
+from ..errors import OptionError
+from ..tuning import Plan, Result, steps, tune, tune_results
+from ..tuning.plan import OBJECTIVES, REFINEMENTS, THRESHOLD_OBJECTIVES
 from ..tuning.report.summary import summary
+from ..tuning.work_dir import OUTPUTS
+
+_FOR_A_NETWORK = ('config', 'checkpoint', 'split', 'store', 'launcher', 'cfg_options')
+_FOR_A_FILE = ('results', 'ann', 'images')
+_USAGE = 'give CONFIG and CHECKPOINT, or --results and --ann'
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add('config', help='a stock config or a plugin config')
-    add('checkpoint')
-    add('--work-dir', type=Path, required=True, help='for the stored candidates and the results')
+    parser.add_argument('--work-dir', type=Path, required=True, help='for the store and results')
+
+    network = parser.add_argument_group('from a network')
+    add = network.add_argument
+    add('config', nargs='?', metavar='CONFIG', help='a stock config or a plugin config')
+    add('checkpoint', nargs='?', metavar='CHECKPOINT')
+    add('--split', choices=('val', 'test'), help='default: val')
+    add('--store', type=Path, metavar='DIR', help="read the candidates from another run's folder")
+    add('--launcher', choices=('none', 'pytorch'), help='pytorch under torchrun')
+    runtime.add_cfg_options(network)
+
+    add = parser.add_argument_group('from a COCO results file, without mmdet').add_argument
+    add('--results', type=Path, metavar='RESULTS.json')
+    add('--ann', type=Path, metavar='GT.json')
+    add('--images', type=Path, metavar='DIR', help="the image files, for the report's pictures")
+
+    add = parser.add_argument_group('the search').add_argument
     add('--objective', choices=OBJECTIVES, default=Plan.objective, help='default: %(default)s')
-    add('--split', choices=('val', 'test'), default='val', help='default: %(default)s')
-    for option, what in (('--conf-thr', ''), ('--nms-iou', '; for map, 0.3 0.7 0.1')):
+    add(
+        '--operating-point',
+        choices=THRESHOLD_OBJECTIVES,
+        help='for map: the objective of the thresholds on top of it (default: f1)',
+    )
+    add('--precision', type=float, help='the target of recall-at-precision (default: 0.9)')
+    add(
+        '--each-class',
+        nargs='*',
+        type=_target,
+        metavar='NAME=TARGET',
+        help='hold each class to --precision, or the named ones to targets of their own',
+    )
+    for option, value, what in (
+        ('--calibrate', True, 'fit a score calibration (the default for map and --results)'),
+        ('--no-calibrate', False, 'fit none'),
+    ):
+        add(option, dest='calibrate', action='store_const', const=value, help=what)
+    for option, default in (
+        ('--conf-thr', "across the detector's scores"),
+        ('--nms-iou', '0.1 0.8 0.05; for map, 0.3 0.7 0.1'),
+    ):
         add(
             option,
             nargs=3,
             type=float,
             metavar=('START', 'STOP', 'STEP'),
-            help=f'an axis of the grid (default: 0.25 0.95 0.05{what})',
+            help=f'an axis of the grid (default: {default})',
         )
     add('--refine', choices=REFINEMENTS, help='the last step to run (default: caps)')
     add(
         '--min-objects',
         type=int,
         metavar='N',
-        help='a class with fewer keeps the global threshold (default: 20)',
+        help='a class with fewer fits no threshold or cap by itself (default: 20)',
     )
-    add('--precision', type=float, help='the target of recall-at-precision (default: 0.9)')
     add('--folds', type=int, default=Plan.folds, help='for cross-validation (default: %(default)s)')
     add('--seed', type=int, default=Plan.seed, help='for the folds and the bootstrap')
-    add('--launcher', choices=('none', 'pytorch'), default='none', help='pytorch under torchrun')
-    runtime.add_cfg_options(parser)
+
+
+def _target(text: str) -> tuple[str, float]:
+    name, _, target = text.rpartition('=')
+    if not (name and target.replace('.', '', 1).isdecimal()):
+        raise argparse.ArgumentTypeError(f'give NAME=TARGET, such as person=0.95, not {text!r}')
+    return name, float(target)
 
 
 def run(args: argparse.Namespace) -> int:
+    result = _tune(args)
+    if result is not None:
+        written = [name for name in OUTPUTS if (args.work_dir / name).exists()]
+        print(f'\n{summary(result)}\n\nIn {args.work_dir}: {", ".join(written)}')
+    return 0
+
+
+def _tune(args: argparse.Namespace) -> Result | None:
+    network, file = (
+        {name: getattr(args, name) for name in names if getattr(args, name)}
+        for names in (_FOR_A_NETWORK, _FOR_A_FILE)
+    )
+    if network and file:
+        raise OptionError(f'{min(network)} and {min(file)} do not go together: {_USAGE}')
+    if args.results and args.ann:
+        return tune_results(**file, work_dir=args.work_dir, plan=_plan(args))
+    if args.config and args.checkpoint:
+        return tune(**network, work_dir=args.work_dir, plan=_plan(args))
+    raise OptionError(_USAGE)
+
+
+def _plan(args: argparse.Namespace) -> Plan:
     options = {field.name: getattr(args, field.name) for field in dataclasses.fields(Plan)}
     for axis in ('conf_thr', 'nms_iou'):
         if options[axis] is not None:
             start, stop, step = options[axis]
             options[axis] = steps(start, stop, step, key=f'--{axis}'.replace('_', '-'))
-    result = tune(
-        args.config,
-        args.checkpoint,
-        args.work_dir,
-        Plan(**options),
-        split=args.split,
-        cfg_options=args.cfg_options,
-        launcher=args.launcher,
-    )
-    if result is not None:
-        print(f'\n{summary(result)}\n\nIn {args.work_dir}: {", ".join(NAMES)}')
-    return 0
+    if args.each_class is not None:
+        options['each_class'] = dict(args.each_class) or True
+    return Plan(**options)

@@ -87,7 +87,7 @@ def __getattr__(name: str) -> Any:
     return getattr(importlib.import_module('.calls', __name__), name)
 
 
-def add_cfg_options(parser: argparse.ArgumentParser) -> None:
+def add_cfg_options(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         '--cfg-options',
         nargs='+',

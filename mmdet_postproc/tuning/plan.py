@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ..core.options import values
 from ..core.options.values import refuse
 
-OBJECTIVES = ('f1', 'map', 'lrp', 'recall-at-precision')
+THRESHOLD_OBJECTIVES = ('f1', 'lrp', 'recall-at-precision')
+OBJECTIVES = (*THRESHOLD_OBJECTIVES, 'map')
 #: The steps of a threshold search, in their order.
 REFINEMENTS = ('grid', 'single', 'per-class', 'caps')
 #: The most values on one axis of the grid: 0 to 1 in steps of 0.01.
@@ -38,41 +39,71 @@ class Plan:
     """
 
     objective: str = 'f1'
-    conf_thr: Any = None  # a sequence of values
+    conf_thr: Any = None  # a sequence of values; by default they span the detector's scores
     nms_iou: Any = None  # a sequence of values
     #: The last of ``REFINEMENTS`` to run.
     refine: Any = None
-    #: A class with fewer objects keeps the global threshold and gets no cap.
+    #: A class with fewer objects fits no threshold by itself, and gets no cap.
     min_objects: Any = None
     #: The precision that ``recall-at-precision`` must reach.
     precision: Any = None
     folds: int = 5
     #: For the folds and the bootstrap.
     seed: int = 0
+    #: True holds each class to ``precision``. A mapping gives some classes targets of their own.
+    each_class: Any = None
+    #: Whether to fit a ``calibration``. By default, for ``map`` and for a results file.
+    calibrate: Any = None
+    #: For ``map``: the objective of the thresholds that go on top of its result.
+    operating_point: Any = None
 
     def __post_init__(self) -> None:
         values.choice('objective', self.objective, OBJECTIVES)
-        grid = steps(0.25, 0.95, 0.05)
-        defaults: dict[str, Any] = dict(conf_thr=grid, nms_iou=grid, refine='caps', min_objects=20)
+        defaults: dict[str, Any] = dict(calibrate=None, refine='caps', min_objects=20)
+        refinements: Sequence[str] = REFINEMENTS
         if self.objective == 'map':
-            defaults = dict(nms_iou=steps(0.3, 0.7, 0.1))
-        elif self.objective == 'recall-at-precision':
-            defaults['precision'] = 0.9
+            defaults.update(nms_iou=steps(0.3, 0.7, 0.1), operating_point='f1')
+            refinements = REFINEMENTS[1:]
+        else:
+            defaults.update(conf_thr=None, nms_iou=steps(0.1, 0.8, 0.05))
+        if self.threshold_objective == 'recall-at-precision':
+            defaults.update(precision=0.9, each_class=False)
+            if self.each_class:
+                defaults['refine'], refinements = 'per-class', ['per-class']
+                del defaults['min_objects']
         checks = dict(
+            operating_point=lambda key, value: values.choice(key, value, THRESHOLD_OBJECTIVES),
             conf_thr=_axis,
             nms_iou=_axis,
-            refine=lambda key, value: values.choice(key, value, REFINEMENTS),
+            refine=lambda key, value: values.choice(key, value, refinements),
             min_objects=lambda key, value: _whole(key, value, 1),
             precision=values.fraction,
+            each_class=_targets,
+            calibrate=values.flag,
         )
         for key, check in checks.items():
             given = getattr(self, key)
             if key in defaults:
                 setattr(self, key, defaults[key] if given is None else check(key, given))
             elif given is not None:
-                refuse(key, given, f'the objective {self.objective!r} does not use it')
+                user = 'each_class' if key == 'min_objects' else f'the objective {self.objective!r}'
+                refuse(key, given, f'{user} does not use it')
         self.folds = _whole('folds', self.folds, 2, MAX_FOLDS)
         self.seed = _whole('seed', self.seed, 0)
+
+    def calibrates(self, is_results_file: bool) -> bool:
+        by_default = self.objective == 'map' or is_results_file
+        return by_default if self.calibrate is None else self.calibrate
+
+    @property
+    def threshold_objective(self) -> str:
+        return (self.operating_point or 'f1') if self.objective == 'map' else self.objective
+
+
+def _targets(key: str, given: Any) -> Any:
+    if not isinstance(given, Mapping):
+        return values.flag(key, given)
+    return {name: values.fraction(f'{key}.{name}', target) for name, target in given.items()}
 
 
 def _axis(key: str, given: Sequence[float]) -> tuple[float, ...]:

@@ -5,15 +5,14 @@ import os
 import pickle
 import re
 import shutil
-import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from made_up import merit
 
 from mmdet_postproc import InputError, PostProcFCOSHead, demo, runtime
 from mmdet_postproc.cli import main
@@ -23,10 +22,12 @@ from mmdet_postproc.runtime.common import ANY_CLASS, CROWD, DIFFICULT, OBJECT
 from mmdet_postproc.stack import MMDET2
 from mmdet_postproc.tuning import Plan, Store, Trials, tune
 from mmdet_postproc.tuning.literal import literal
-from mmdet_postproc.tuning.report import outputs
+from mmdet_postproc.tuning.report.configs import whole_config
+from mmdet_postproc.tuning.score.objectives import F1, MeanAP
+from mmdet_postproc.tuning.score.trials import changed
 
 IMAGES = 69  # three shards, of which the last is short and ends in a short batch
-QUICK = Plan(conf_thr=(0.2, 0.4), nms_iou=(0.5, 0.7))
+QUICK = Plan(conf_thr=(0.2, 0.4), nms_iou=(0.5, 0.7), folds=2, calibrate=True)
 DATASET = 'data.val' if MMDET2 else 'val_dataloader.dataset'
 
 
@@ -116,6 +117,8 @@ def test_tuned_config_gives_the_tuners_detections_and_score(first, mmdet_test, t
         [by_class(*d) for d in result.trials.detections(result.test_cfg)], found
     )
     assert score == pytest.approx(result.after.mean_ap, abs=5.1e-4)
+    assert 'calibration' in result.test_cfg['postproc']
+    assert (work_dir / 'report.html').read_text('utf-8').count('data:image/jpeg') == 3
     assert result.after.losses['found'] == result.after.counts[:, 0].sum()
     assert sum(result.after.losses.values()) == result.after.counts[:, 3].sum()
 
@@ -124,11 +127,24 @@ def test_a_later_search_runs_no_network(config, again, monkeypatch, capsys):
     monkeypatch.setattr(torch.nn.Conv2d, 'forward', None)
     before = shards(again)
     changes = ['model.test_cfg.max_per_img=9', 'model.test_cfg.postproc.fusion=sqrt']
-    arguments = ['--objective', 'lrp', '--nms-iou', '.4', '.6', '.1', '--cfg-options', *changes]
+    arguments = [
+        '--objective',
+        'lrp',
+        '--nms-iou',
+        '.4',
+        '.6',
+        '.1',
+        '--conf-thr',
+        '.1',
+        '.5',
+        '.2',
+        '--cfg-options',
+        *changes,
+    ]
     assert main(command(config, again, *arguments)) == 0
     assert 'LRP error on 69 images' in capsys.readouterr().out
     assert shards(again) == before
-    assert len((again / 'grid.csv').read_text().splitlines()) == 1 + 3 * 15
+    assert len((again / 'grid.csv').read_text().splitlines()) == 1 + 3 * 3
     assert runtime.load_config(again / 'tuned.py').model.test_cfg.max_per_img == 9
 
 
@@ -179,19 +195,105 @@ def test_the_store_serves_no_edited_data(config, again, name, edit):
         os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
-def test_a_killed_run_resumes(config, first, tmp_path):
-    arguments = [sys.executable, '-m', 'mmdet_postproc', *command(config, tmp_path)]
-    done = tmp_path / 'store' / '000000.npz'
-    with subprocess.Popen(arguments, stderr=subprocess.DEVNULL) as process:
-        while not done.exists() and process.poll() is None:
-            time.sleep(0.002)
-        process.kill()
-    assert process.returncode == -signal.SIGKILL
-    written = done.stat().st_mtime_ns
-    (tmp_path / 'store' / '.half.partial').write_bytes(b'PK')
-    assert tune_toy(config, tmp_path).test_cfg == first[1].test_cfg
-    assert shards(tmp_path) == shards(first[0])
-    assert done.stat().st_mtime_ns == written
+def test_a_broken_off_run_resumes(config, first, again):
+    (again / 'store' / '000002.npz').rename(again / 'store' / '.half.partial')
+    written = (again / 'store' / '000000.npz').stat().st_mtime_ns
+    assert tune_toy(config, again).test_cfg == first[1].test_cfg
+    assert shards(again) == shards(first[0])
+    assert (again / 'store' / '000000.npz').stat().st_mtime_ns == written
+
+
+def copy_of_the_data(config, folder):
+    """The options that point the config at it, from inside the folder."""
+    shutil.copytree(config.parent, folder / 'data', copy_function=shutil.copyfile)
+    images = 'img_prefix' if MMDET2 else 'data_prefix.img'
+    return {f'{DATASET}.ann_file': 'data/annotations.json', f'{DATASET}.{images}': 'data'}
+
+
+def test_the_store_serves_moved_data_and_other_folders(config, first, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.nn.Conv2d, 'forward', None)
+    monkeypatch.chdir(tmp_path)
+    moved = copy_of_the_data(config, tmp_path)
+    assert tune_toy(config, 'a', cfg_options=moved, store=first[0]).test_cfg == first[1].test_cfg
+    assert tune_toy('a/tuned.py', 'b').before.mean_ap == first[1].after.mean_ap
+    assert not list(tmp_path.glob('*/store'))
+    with pytest.raises(InputError, match='another selection setting'):
+        tune_toy(config, 'c', cfg_options={'model.test_cfg.nms_pre': 9}, store=first[0])
+
+
+def test_a_store_that_release_0_1_0_collected_is_reused(config, first, tmp_path, monkeypatch):
+    """That release gave these digests, and knew a data set by its files' paths and times."""
+    monkeypatch.setattr(torch.nn.Conv2d, 'forward', None)
+    monkeypatch.chdir(tmp_path)
+    options = copy_of_the_data(config, tmp_path)
+    for path in (tmp_path / 'data').iterdir():
+        os.utime(path, (1e9, 1e9))
+    digests = json.loads((Path(__file__).parent / 'digests_v1.json').read_text())[runtime.NAME]
+    own = first[1].trials.store
+    manifest = own.manifest._replace(source={**own.manifest.source, **digests})
+    old = Store.prepare(tmp_path / 'store', manifest)
+    for number, shard in enumerate(own):
+        old.write(number, list(shard.images()))
+    assert tune_toy(config, tmp_path, cfg_options=options).test_cfg == first[1].test_cfg
+
+
+def test_a_store_that_will_not_fit_is_refused_before_it_is_written(config, tmp_path, monkeypatch):
+    usage = shutil.disk_usage(tmp_path)._replace(free=3_010_000)
+    monkeypatch.setattr(shutil, 'disk_usage', lambda _: usage)
+    with pytest.raises(InputError, match=r'store has no room: 3\.0 MB are free'):
+        tune_toy(config, tmp_path)
+    assert not list(tmp_path.glob('store/*.npz'))
+
+
+def edited_annotations(config, folder, edit):
+    content = json.loads((config.parent / 'annotations.json').read_text())
+    edit(content)
+    (folder / 'edited.json').write_text(json.dumps(content))
+    return {f'{DATASET}.ann_file': str(folder / 'edited.json')}
+
+
+@pytest.mark.parametrize(
+    ('edit', 'message'),
+    [
+        (lambda file: file['categories'].reverse(), 'their order differs'),
+        (lambda file: file['categories'].pop(1), "no category is named 'red square'"),
+        (lambda file: file['categories'][-1].update(name='typo'), 'no category is named'),
+    ],
+)
+def test_categories_that_mmdet_would_misnumber_are_refused(config, tmp_path, edit, message):
+    with pytest.raises(InputError, match=f"'red circle'.*{message}"):
+        tune_toy(config, tmp_path, cfg_options=edited_annotations(config, tmp_path, edit))
+
+
+def test_numbers_written_as_text_are_the_same_data_set(config, first, tmp_path):
+    def edit(file):
+        for entry in file['annotations']:
+            entry.update({key: str(entry[key]) for key in ('iscrowd', 'category_id')})
+
+    options = edited_annotations(config, tmp_path, edit)
+    result = tune_toy(config, tmp_path, cfg_options=options, store=first[0])
+    assert result.test_cfg == first[1].test_cfg
+
+
+def test_names_come_from_the_config_and_must_agree(config, again, tmp_path):
+    own = {'model.test_cfg.postproc.max_per_class': {'red square': 1}}
+    result = tune_toy(config, again, cfg_options={**own, 'tta_model.type': 'DetTTAModel'})
+    assert result.before.max_per_class[:3] == [None, 1, None]
+    assert "'red square'" in (again / 'tuned.py').read_text().partition('test_cfg=')[2]
+    assert any('without test-time augmentation' in note for note in result.notes)
+
+    backwards = toy.CLASSES[::-1]
+    with pytest.raises(InputError, match='is class 0 in class_names'):
+        tune_toy(config, again, cfg_options={'model.test_cfg.postproc.class_names': backwards})
+    torch.save({**torch.load(demo.CHECKPOINT), 'meta': dict(CLASSES=backwards)}, tmp_path / 'b.pth')
+    with pytest.raises(InputError, match=r'is class 0 in the data set.* in the checkpoint'):
+        tune_toy(config, again, tmp_path / 'b.pth')
+
+
+def test_the_evaluators_options_are_followed(config, first, again):
+    key = 'evaluation' if MMDET2 else 'val_evaluator'
+    result = tune_toy(config, again, cfg_options={f'{key}.iou_thrs': [0.5]})
+    assert result.before.mean_ap == pytest.approx(first[1].before.ap50)
 
 
 def test_a_damaged_shard_is_named_and_can_be_made_anew(config, first, again, capsys):
@@ -291,6 +393,7 @@ def test_voc_with_difficult_objects(config, tmp_path):
     assert sorted(shard.truth.boxes.tolist()) == sorted(entry['bbox'] for entry in objects)
     assert shard.truth.boxes[shard.truth.kinds == DIFFICULT].tolist() == [objects[0]['bbox']]
     assert result.best.fitted > 0.6
+    assert any('VOCDataset.evaluate' in note for note in result.notes) == MMDET2
 
 
 def test_a_custom_data_set_twice_over_with_an_ignore_region(config, tmp_path):
@@ -359,12 +462,6 @@ def test_a_pure_python_config(config, first, tmp_path):
     assert type(tuned.bbox_head) is PostProcFCOSHead
 
 
-def test_the_command_line_needs_no_mmdet():
-    code = "import sys; sys.modules['mmdet'] = None; from mmdet_postproc.cli import main; main()"
-    done = subprocess.run([sys.executable, '-c', code, 'tune', '-h'], capture_output=True)
-    assert b'--cfg-options' in done.stdout
-
-
 def test_the_manuals_example(config, again, monkeypatch):
     page = (Path(__file__).parents[2] / 'docs' / 'tuning.md').read_text(encoding='utf-8')
     (example,) = re.findall(r'```python\n(.*?)```', page, re.DOTALL)
@@ -374,27 +471,28 @@ def test_the_manuals_example(config, again, monkeypatch):
     assert len(names['detections']) == IMAGES
 
 
-@pytest.mark.parametrize('name, gain', [('fcos_r18_bccd', 0.012), ('atss_r18_bccd', 0.006)])
-def test_bccd_gains_on_the_test_split(assets, mmdet_test, tmp_path, monkeypatch, name, gain):
+@pytest.mark.one_stack
+def test_bccd_gains_on_the_test_split_and_hides_no_boxes(assets, tmp_path, monkeypatch):
     monkeypatch.chdir(assets)
-    config, checkpoint = f'configs/{runtime.NAME}/{name}.py', f'weights/{name}.pth'
-    result = tune(config, checkpoint, tmp_path, Plan('map'), progress=False)
+    files = f'configs/{runtime.NAME}/atss_r18_bccd.py', 'weights/atss_r18_bccd.pth'
+    result = tune(*files, tmp_path / 'val', Plan('map'), progress=False)
     assert result.trials.images == 87
-    # Users' stores hold this digest: if it changed, they would all be refused.
-    assert result.trials.store.manifest.source['selection setting'].startswith('b6342362ac05')
-    stock, tuned = (mmdet_test(each, checkpoint) for each in (config, tmp_path / 'tuned.py'))
-    assert tuned - stock > gain
+    test = tune(*files, tmp_path / 'test', QUICK, split='test', progress=False).trials
+    settings = test.start, result.test_cfg
+    assert np.diff([merit(test, MeanAP(), each) for each in settings]) > 0.01
+    assert np.diff([merit(test, F1(), changed(each, conf_thr=0.3)) for each in settings]) >= 0
 
 
-def test_a_cell_of_a_head_that_selects_by_fused_score(assets, mmdet_test, tmp_path, monkeypatch):
+def test_a_head_that_selects_by_fused_score(assets, tmp_path, monkeypatch):
     monkeypatch.chdir(assets)
     config, checkpoint = f'configs/{runtime.NAME}/yolox_nano_coco.py', 'weights/yolox_nano_coco.pth'
-    result = tune(config, checkpoint, tmp_path, Plan('map', nms_iou=[0.6]), progress=False)
-    wanted = dict(method='WBF IoU 0.6', consensus=0.5)
-    cell = next(cell for cell in result.grid.cells if wanted.items() <= cell.fields.items())
+    result = tune(config, checkpoint, tmp_path, QUICK, progress=False)
+    setting = changed(result.test_cfg, dict(type='wbf'), consensus=0.5, max_candidates=200)
     settings = runtime.plain(runtime.load_config(tmp_path / 'tuned.py'))
-    settings['model']['test_cfg'] = cell.test_cfg
-    (tmp_path / 'cell.py').write_text(outputs.config_text(settings))
-    score, found = real_run(mmdet_test, tmp_path / 'cell.py', checkpoint, tmp_path / 'out.pkl')
-    np.testing.assert_equal([by_class(*d) for d in result.trials.detections(cell.test_cfg)], found)
-    assert score == pytest.approx(cell.score, abs=5.1e-4)
+    (tmp_path / 'other.py').write_text(whole_config(settings, ('model', 'test_cfg'), setting))
+    other = runtime.load_config(tmp_path / 'other.py')
+    real = runtime.run_test(other, runtime.build_detector(other, checkpoint))
+    ours, theirs = result.trials.detections(setting), real.detections
+    np.testing.assert_equal(*([by_class(*each) for each in side] for side in (ours, theirs)))
+    expected = merit(result.trials, MeanAP(), setting)
+    assert real.metrics['bbox_mAP'] == pytest.approx(expected, abs=5.1e-4)

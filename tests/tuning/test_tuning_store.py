@@ -10,7 +10,9 @@ from bench import tune as bench
 from mmdet_postproc import InputError
 from mmdet_postproc.core.options import HeadTraits
 from mmdet_postproc.tuning import Store, Trials, search
-from mmdet_postproc.tuning.collect import store as store_module
+from mmdet_postproc.tuning.collect import shards
+
+pytestmark = pytest.mark.one_stack
 
 
 @pytest.fixture
@@ -44,7 +46,7 @@ def test_a_store_of_format_version_1_opens_whole():
 
 def test_shards_that_do_not_fit_in_memory_are_read_again(folder, monkeypatch):
     expected = content(Store(folder))
-    monkeypatch.setattr(store_module, '_CACHE_BYTES', 0)
+    monkeypatch.setattr(shards, '_CACHE_BYTES', 0)
     store = Store(folder)
     assert content(store) == expected
     (folder / '000001.npz').unlink()

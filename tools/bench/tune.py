@@ -21,11 +21,11 @@ from mmdet_postproc.core.candidates import Candidates
 from mmdet_postproc.core.options import HeadTraits
 from mmdet_postproc.runtime.common import CROWD, OBJECT, Truth
 from mmdet_postproc.tuning import Plan, Store, Trials, search
-from mmdet_postproc.tuning.collect.store import SELECTED, Image, Manifest
+from mmdet_postproc.tuning.collect.shards import SELECTED, Image, Manifest
 from mmdet_postproc.tuning.score.objectives import F1, MeanAP
 from mmdet_postproc.tuning.score.trials import changed
 from mmdet_postproc.tuning.search.folds import Folds
-from mmdet_postproc.tuning.search.thresholds import search_grid
+from mmdet_postproc.tuning.search.grid import search_grid
 
 from .timing import require_equal, row, table
 

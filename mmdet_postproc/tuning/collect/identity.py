@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import os
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import mmdet
@@ -13,23 +15,37 @@ import torch
 from ... import runtime
 from ...core.options import Options
 from ...core.options.parse import CFG_KEYS
+from ...runtime.sites import at
 from ..literal import literal
 from ..score.trials import selects_by_fusion
 
+#: The keys of a data set's config that say only where its files are.
+_PLACES = frozenset(
+    ('data_root', 'ann_file', 'data_prefix', 'img_prefix', 'seg_prefix', 'backend_args')
+)
 
-def source_of(config: Any, detector: Any, split: runtime.Split, options: Options) -> dict[str, str]:
-    model = runtime.plain(config)['model']
+
+def sources_of(
+    settings: Any, place: tuple[str, ...], detector: Any, split: runtime.Split, options: Options
+) -> list[dict[str, str]]:
+    """With the data set known by its content, and by the paths and times of its files.
+
+    New stores get the first, which outlives a move. Format version 1 allows either.
+    """
+    settings = copy.deepcopy(settings)
+    model, test_cfg = settings['model'], at(settings, place[:-1]).pop(place[-1])
     model.pop('train_cfg', None)
     # The head's own code may read keys that the plugin does not know.
-    others = {k: v for k, v in (model.pop('test_cfg', None) or {}).items() if k not in CFG_KEYS}
+    others = {k: v for k, v in test_cfg.items() if k not in CFG_KEYS}
     fusion = options.stages.fusion[:2] if selects_by_fusion(options) else None
-    return {
+    common = {
         'checkpoint': _digest(_weights(detector)),
         'model config': _digest([model]),
-        'data set': _digest(_data(split)),
+        'data set': '',
         'selection setting': _digest([tuple(options.selection), fusion, others]),
         'version of mmdet or torch': _digest([mmdet.__version__, str(torch.__version__)]),
     }
+    return [{**common, 'data set': _digest(data(split))} for data in (_content, _places)]
 
 
 def _weights(detector: Any) -> Iterator[Any]:
@@ -38,10 +54,23 @@ def _weights(detector: Any) -> Iterator[Any]:
         yield values.double().numpy().tobytes()
 
 
-def _data(split: runtime.Split) -> Iterator[Any]:
+def _content(split: runtime.Split) -> Iterator[Any]:
+    yield _without_places(split.recipe), split.class_names
+    for path, truth, coco_id in split.samples:
+        yield coco_id
+        yield Path(path).read_bytes() if os.path.isfile(path) else path
+        yield from (array.tobytes() for array in truth)
+
+
+def _without_places(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_places(item) for key, item in value.items() if key not in _PLACES}
+    return list(map(_without_places, value)) if isinstance(value, (list, tuple)) else value
+
+
+def _places(split: runtime.Split) -> Iterator[Any]:
     yield split.recipe, split.class_names
     for path, truth, coco_id in split.samples:
-        # Reading every image to hash it would cost as much as a good part of the network's pass.
         status = os.stat(path) if os.path.exists(path) else None
         yield path, coco_id, status and (status.st_size, status.st_mtime_ns)
         yield from (array.tobytes() for array in truth)
@@ -51,7 +80,8 @@ def _digest(parts: Iterable[Any]) -> str:
     digest = hashlib.sha256()
     for part in parts:
         content = part if isinstance(part, bytes) else literal(_sorted(part)).encode()
-        digest.update(b'%d:%b' % (len(content), content))
+        digest.update(b'%d:' % len(content))
+        digest.update(content)
     return digest.hexdigest()
 
 

@@ -1,8 +1,11 @@
-"""The one pass of the network."""
+"""A config's detector and split, and the one pass of its network."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import itertools
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,65 +14,118 @@ from tqdm import tqdm
 
 from ... import runtime
 from ...errors import InputError
+from ...files import drop_partial_files
 from ...heads.asking import find_heads
 from ...heads.processor import PostProcessor
 from ...runtime.common import ANY_CLASS, OBJECT
 from ...runtime.ranks import Ranks
-from .identity import source_of
+from ...runtime.sites import at
+from ..work_dir import in_units, require_room
+from .identity import sources_of
 from .probe import Probe
-from .store import Image, Manifest, Store
+from .reuse import finished_store, store_behind
+from .shards import SHARD_IMAGES, Image, Manifest, ranks_by_id
+from .store import Store
 
-#: About how many images a shard holds, and so the most work that a killed rank must do again.
-_SHARD_IMAGES = 32
 
+class Network:
+    """Making one raises whatever can go wrong without running it."""
 
-def collect(
-    config: Any, detector: Any, split: runtime.Split, folder: Path, ranks: Ranks, progress: bool
-) -> Store:
-    """Predict the images that the store lacks. It is whole when this returns on any rank."""
-    head = next(iter(find_heads(detector).values()))
-    manifest = Manifest(
-        source_of(config, detector, split, PostProcessor(head).options()),
-        _class_names(split, head.num_classes),
-        len(split.samples),
+    def __init__(
+        self, config: str | Path, checkpoint: str | Path, split: str, options: Mapping | None
+    ) -> None:
+        with runtime.quiet():
+            plugin = runtime.to_plugin(runtime.load_config(config, options))
+            #: The keys that lead from the top of the config to the ``test_cfg`` to tune.
+            self.place = runtime.head_site(plugin).test_cfg
+            self.data = runtime.Split(plugin, split)
+            _add_class_names(self._test_cfg(plugin), self.data.class_names)
+            self._detector = runtime.build_detector(plugin, checkpoint)
+        self.settings = runtime.plain(plugin)
+        self.start = self._test_cfg(self.settings)
+        head = next(iter(find_heads(self._detector).values()), None)
+        if head is None or not self.start or head.test_cfg != self.start:
+            raise InputError(
+                f'tune needs a {".".join(self.place)} that the detector hands to its head'
+            )
+        self._processor = PostProcessor(head)
+        self.traits = self._processor.traits()
+        self.class_names = _class_names(self.data, head.num_classes)
+        runtime.class_names(self.data.class_names, self._detector, head)
+        # A config's text names each file that it was merged from, on a line of its own.
+        named = (config, *plugin.text.splitlines())
+        self.config_files = [Path(path) for path in named if os.path.isfile(path)]
+
+    def _test_cfg(self, settings: Any) -> Any:
+        return at(settings, self.place[:-1]).get(self.place[-1]) or {}
+
+    def store(self, folder: Path, other: str | Path | None, ranks: Ranks, progress: bool) -> Store:
+        """A whole store: ``other``, one that the config was tuned from, or one in ``folder``."""
+        batch, images = self.data.batch_size, len(self.data.samples)
         # Whole batches, as padding makes an image's outputs depend on the others in its batch.
-        max(_SHARD_IMAGES // split.batch_size, 1) * split.batch_size,
-    )
-    store = Store.prepare(folder, manifest)
-    missing = [shard for shard in range(store.shard_count) if not store.has(shard)]
-    ranks.wait()  # no rank may write before all have seen the same gaps
-    own = missing[ranks.rank :: ranks.size]
-    if own:
-        indices = [index for shard in own for index in store.images_of(shard)]
-        images = _predict(detector, split, indices, ranks)
-        title = 'Collecting' + f' on each of {ranks.size} ranks' * (ranks.size > 1)
-        hidden = ranks.rank > 0 or not progress
-        with tqdm(desc=title, total=len(indices), unit='image', disable=hidden) as bar:
-            for shard in own:
-                done = []
-                for _ in store.images_of(shard):
-                    done.append(next(images))
-                    bar.update()
-                store.write(shard, done)
-    ranks.wait()
-    if ranks.rank == 0:
-        store.drop_partial_files()
-    return store
+        shard_size = max(SHARD_IMAGES // batch, 1) * batch
+        options = self._processor.options()
+        manifests = [
+            Manifest(source, self.class_names, images, shard_size)
+            for source in sources_of(self.settings, self.place, self._detector, self.data, options)
+        ]
+        store = None if other is None else finished_store(Path(other), manifests)
+        if store is None and not folder.exists():
+            store = store_behind(self.config_files, manifests)
+        ranks.wait()  # all ranks must have decided before one makes the folder
+        if store is None:
+            store = Store.prepare(folder, *manifests)
+            self._collect(store, ranks, progress)
+        return store
+
+    def _collect(self, store: Store, ranks: Ranks, progress: bool) -> None:
+        """Predict the images that the store lacks. It is whole when this returns on any rank."""
+        missing = store.missing()
+        ranks.wait()  # no rank may write before all have seen the same gaps
+        own = missing[ranks.rank :: ranks.size]
+        if own:
+            indices = [index for shard in own for index in store.images_of(shard)]
+            title = 'Collecting' + f' on each of {ranks.size} ranks' * (ranks.size > 1)
+            hidden = ranks.rank > 0 or not progress
+            with tqdm(desc=title, total=len(indices), unit='image', disable=hidden) as bar:
+                images = self._predict(indices, ranks)
+                for shard in own:
+                    done = []
+                    for image in itertools.islice(images, len(store.images_of(shard))):
+                        done.append(image)
+                        bar.update()
+                    if shard == missing[0]:
+                        _weigh(store, done, missing, hidden)
+                    store.write(shard, done)
+        ranks.wait()
+        if ranks.rank == 0:
+            drop_partial_files(store.folder)
+
+    def _predict(self, indices: Sequence[int], ranks: Ranks) -> Iterator[Image]:
+        samples, probe, done = self.data.samples, Probe(self._detector), 0
+        order = ranks_by_id([sample.coco_id for sample in samples])
+        for results in probe.asked(self.data.predict(self._detector, indices, ranks.device)):
+            batch = indices[done : done + len(results)]
+            truths, candidates = [samples[i].truth for i in batch], probe.candidates(results)
+            fates = probe.fates(candidates, truths)
+            yield from map(Image, candidates, truths, fates, (order[index] for index in batch))
+            done += len(results)
 
 
-def _predict(
-    detector: Any, split: runtime.Split, indices: Sequence[int], ranks: Ranks
-) -> Iterator[Image]:
-    ids = [sample.coco_id for sample in split.samples]
-    has_ids = all(isinstance(each, int) for each in ids)
-    order = np.argsort(np.argsort(ids, kind='stable')) if has_ids else range(len(ids))
-    probe, done = Probe(detector), 0
-    for results in probe.asked(split.predict(detector, indices, ranks.device)):
-        batch = indices[done : done + len(results)]
-        truths, candidates = [split.samples[i].truth for i in batch], probe.candidates(results)
-        reach = probe.reach(candidates, truths)
-        yield from map(Image, candidates, truths, reach, (order[index] for index in batch))
-        done += len(results)
+def _add_class_names(test_cfg: Any, names: Sequence[str]) -> None:
+    """Let the options that a config has already name the data set's classes."""
+    own = test_cfg.get('postproc')
+    if names and own and isinstance(own, dict) and own.get('class_names') is None:
+        own['class_names'] = list(names)
+
+
+def _weigh(store: Store, first: Sequence[Image], missing: Sequence[int], hidden: bool) -> None:
+    """Estimate the store's size from its first images, before any is written."""
+    each = np.mean([image.nbytes for image in first])
+    if not hidden:
+        size = in_units(each * store.manifest.images)
+        tqdm.write(f'The store will take about {size} in {store.folder}', sys.stderr)
+    require_room(store.folder, each * sum(len(store.images_of(shard)) for shard in missing))
 
 
 def _class_names(split: runtime.Split, classes: int) -> list[str]:

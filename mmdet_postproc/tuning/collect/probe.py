@@ -17,9 +17,10 @@ from ...errors import InputError
 from ...heads.asking import Request, asking, find_heads
 from ...heads.processor import PostProcessor
 from ...runtime.common import OBJECT, Truth
+from ..score.coco_rules import MATCH_IOU
 from ..score.kernels import covered
-from ..score.trials import MATCH_IOU, changed
-from .store import BELOW_THRESHOLD, BEYOND_TOP_K, SELECTED, UNSEEN
+from ..score.trials import changed
+from .shards import BELOW_THRESHOLD, BEYOND_TOP_K, SELECTED, UNSEEN
 
 # An untrained prior lies near any object, so "without a threshold" would find them all, at the
 # cost of decoding every logit. The looser selections are bounded instead.
@@ -63,15 +64,15 @@ class Probe:
                 )
         return batch
 
-    def reach(self, batch: Sequence[Candidates], truths: Sequence[Truth]) -> list[np.ndarray]:
+    def fates(self, batch: Sequence[Candidates], truths: Sequence[Truth]) -> list[np.ndarray]:
         """How far the best box for each annotation of the latest batch got."""
-        reach = [np.full(len(truth.labels), UNSEEN) for truth in truths]
+        fates = [np.full(len(truth.labels), UNSEEN) for truth in truths]
 
         def mark(candidates: Sequence[Candidates], stage: int) -> bool:
-            for own, found, truth in zip(reach, candidates, truths):
+            for own, found, truth in zip(fates, candidates, truths):
                 near = covered(found.boxes, found.labels, truth.boxes, truth.labels, MATCH_IOU)
                 own[(own == UNSEEN) & (near | (truth.kinds != OBJECT))] = stage
-            return any(UNSEEN in own for own in reach)
+            return any(UNSEEN in own for own in fates)
 
         head, _, options, _ = self._request.answers[0]
         selection = options.selection
@@ -88,7 +89,7 @@ class Probe:
                 key = str(PostProcessor(head).traits().factor_thr_key)
                 looser[key] = selection.factor_thr / _LOWER_BY
             mark(self._select_again(head, looser), BELOW_THRESHOLD)
-        return reach
+        return fates
 
     def _select_again(self, head: Any, looser: dict[str, Any]) -> list[Candidates]:
         """Through ``test_cfg``, because a user's override may not take a ``cfg``."""

@@ -6,9 +6,9 @@ import hashlib
 import io
 import json
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -16,57 +16,21 @@ from ...core.candidates import Candidates, as_array
 from ...errors import InputError
 from ...files import atomic_write
 from ...runtime.common import ANY_CLASS, DIFFICULT, OBJECT, Truth
+from .shards import SELECTED, UNSEEN, Image, Manifest, Shard, Shards
 
 VERSION = 1
-#: How far an object's best box got: none was seen, ``score_thr`` or ``nms_pre`` cut it, or it is
-#: among the candidates.
-UNSEEN, BELOW_THRESHOLD, BEYOND_TOP_K, SELECTED = range(4)
-
 _MANIFEST = 'manifest.json'
-#: How much of a store stays in memory. Shards past either bound are read again for each setting.
-_CACHE_BYTES = 4_000_000_000
-_CACHE_BYTES_AN_IMAGE = 200_000
 
 
-class Manifest(NamedTuple):
-    #: A digest of each thing that the candidates depend on, under the name that errors use.
-    source: dict[str, str]
-    class_names: list[str]
-    images: int
-    shard_size: int
-
-
-class Image(NamedTuple):
-    candidates: Candidates
-    truth: Truth
-    reach: np.ndarray  # for each annotation, UNSEEN to SELECTED
-    #: Equal scores in different images rank by this, as COCO's evaluation ranks them by image id.
-    order: int
-
-
-class Shard(NamedTuple):
-    """Consecutive images."""
-
-    first: int
-    candidates: list[Candidates]
-    truth: Truth
-    truth_starts: np.ndarray  # where each image's annotations start, and the last one's end
-    reach: np.ndarray
-    order: np.ndarray
-
-
-class Store:
+class Store(Shards):
     def __init__(self, folder: str | Path) -> None:
         """Open a store for reading."""
         self.folder = Path(folder)
-        self.manifest = _read_manifest(self.folder)
-        self.shard_count = -(-self.manifest.images // self.manifest.shard_size)
+        super().__init__(_read_manifest(self.folder), self._read)
         self._digest = hashlib.sha256(_manifest_bytes(self.manifest)).digest()
-        self._cache: dict[int, Shard] = {}
-        self._room = min(_CACHE_BYTES, _CACHE_BYTES_AN_IMAGE * self.manifest.images)
 
     @classmethod
-    def prepare(cls, folder: Path, manifest: Manifest) -> Store:
+    def prepare(cls, folder: Path, manifest: Manifest, *equivalents: Manifest) -> Store:
         """Start a store, or take up the one that was started from the same source."""
         folder.mkdir(parents=True, exist_ok=True)
         # A run that failed before its first shard has left nothing to protect.
@@ -75,53 +39,44 @@ class Store:
             with atomic_write(folder / _MANIFEST) as file:
                 file.write(_manifest_bytes(manifest))
         store = cls(folder)
-        if store.manifest != manifest:
-            known = store.manifest.source
-            changed = [
-                name for name, digest in manifest.source.items() if known.get(name) != digest
-            ]
-            if not changed:
-                raise _damaged_manifest(folder, 'it does not describe its data set')
-            raise InputError(
-                f'the store {folder} was collected with another {" and another ".join(changed)}. '
-                'Choose another --work-dir, or delete the store'
-            )
+        store.require(manifest, *equivalents)
         return store
 
-    def images_of(self, shard: int) -> range:
-        size = self.manifest.shard_size
-        return range(shard * size, min((shard + 1) * size, self.manifest.images))
+    def require(self, *accepted: Manifest) -> None:
+        """Refuse a store that has none of these manifests, and say how the nearest differs."""
+        if self.manifest in accepted:
+            return
+        known = self.manifest.source
+        changes = [[k for k, v in each.source.items() if known.get(k) != v] for each in accepted]
+        changed = min(changes, key=len)
+        if not changed:
+            raise _damaged_manifest(self.folder, 'it does not describe its data set')
+        raise InputError(
+            f'the store {self.folder} was collected with another {" and another ".join(changed)}. '
+            'Choose another --work-dir, or delete the store'
+        )
 
-    def has(self, shard: int) -> bool:
-        return self._path(shard).exists()
+    def missing(self) -> list[int]:
+        """The shards that are not yet written."""
+        return [shard for shard in range(self.shard_count) if not self._path(shard).exists()]
 
     def write(self, shard: int, images: Sequence[Image]) -> None:
-        candidates, truths, reach, order = zip(*images)
+        _, candidates, truth, truth_starts, fates, order = Shard.of(0, images)
         arrays = dict(
             seal=self._seal(shard),
-            order=np.array(order, np.int64),
+            order=order,
             has_factors=np.array([candidates[0].factors is not None]),
             counts=np.array([len(found.scores) for found in candidates], np.int64),
-            truth_counts=np.array([len(truth.labels) for truth in truths], np.int64),
-            reach=np.concatenate(reach).astype(np.int64),
+            truth_counts=np.diff(truth_starts),
+            reach=fates,
         )
         for name in ('boxes', 'scores', 'labels', 'factors'):
             parts = [getattr(found, name) for found in candidates]
             if parts[0] is not None:
                 arrays[name] = np.concatenate(parts)
-        for name, parts in zip(Truth._fields, map(list, zip(*truths))):
-            arrays[f'truth_{name}'] = np.concatenate(parts)
+        arrays.update((f'truth_{name}', field) for name, field in truth._asdict().items())
         with atomic_write(self._path(shard)) as file:
             np.savez(file, **arrays)
-
-    def drop_partial_files(self) -> None:
-        """Remove what a killed run was writing. No rank may still be at work."""
-        for path in self.folder.glob('.*.partial'):
-            path.unlink()
-
-    def __iter__(self) -> Iterator[Shard]:
-        for shard in range(self.shard_count):
-            yield self._cache[shard] if shard in self._cache else self._read(shard)
 
     def _path(self, shard: int) -> Path:
         return self.folder / f'{shard:06}.npz'
@@ -142,15 +97,12 @@ class Store:
                     Path(name).stem: np.lib.format.read_array(io.BytesIO(archive.read(name)))
                     for name in archive.namelist()
                 }
-            shard = self._checked(number, arrays)
+            return self._checked(number, arrays)
         except Exception as error:  # zipfile and NumPy raise a dozen types on broken bytes
             raise InputError(
                 f'the store is damaged at {path} ({type(error).__name__}: {error}). Delete that '
                 'file and run again: only its images are predicted anew'
             ) from error
-        if len(content) <= self._room:
-            self._cache[number], self._room = shard, self._room - len(content)
-        return shard
 
     def _checked(self, number: int, arrays: dict[str, np.ndarray]) -> Shard:
         """The kernels check no index, so every shape and label is checked here."""

@@ -6,98 +6,84 @@ import csv
 import dataclasses
 import io
 import json
-import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable, NamedTuple
 
 import numpy as np
 
-from ...errors import InputError
-from ...files import atomic_write
-from ..literal import Labelled, literal
+from ...files import replace_together
 from ..score.kernels import OBJECTS
-from ..score.objectives import f1, precision, recall
-from ..score.trials import Setting, changed
-from ..search.result import Profile, Result
-from ..search.thresholds import pooled
+from ..score.objectives import f1, pooled, precision, recall
+from ..score.trials import Setting
+from ..search.result import Choice, Profile, Result
+from ..work_dir import OUTPUTS
 from .page import report_html
 
-NAMES = ('tuned.py', 'results.json', 'grid.csv', 'report.html')
+
+class Origin(NamedTuple):
+    """What was tuned."""
+
+    #: The command's inputs, for the page and for results.json.
+    inputs: dict[str, str]
+    #: What later commands read from results.json.
+    record: dict[str, Any]
+    config_text: Callable[[Setting], str]
+    image_paths: Sequence[str]
 
 
-def protect(work_dir: Path, inputs: Iterable[str | Path]) -> None:
-    """Refuse a work folder in which an output would replace one of the inputs."""
-    outputs = [work_dir / name for name in NAMES if (work_dir / name).exists()]
-    for path in filter(os.path.exists, inputs):
-        for output in filter(Path(path).samefile, outputs):
-            raise InputError(
-                f'{output} is an input of this run and would be overwritten: '
-                'choose another --work-dir'
-            )
-
-
-def write(
-    work_dir: Path, result: Result, settings: Mapping[str, Any], origin: Mapping[str, str]
-) -> None:
-    model = {**settings['model'], 'test_cfg': labelled(result)}
+def write(work_dir: Path, result: Result, origin: Origin) -> None:
+    point = result.operating_point
     texts = (
-        config_text({**settings, 'model': model}),
-        _json(_results(result, origin), indent=1) + '\n',
+        origin.config_text(result.test_cfg),
+        None if point is None else origin.config_text(point.test_cfg),
+        _json({**origin.inputs, **_results(result), **origin.record}, indent=1) + '\n',
         _grid_csv(result),
-        report_html(result, origin, literal(model['test_cfg'])),
+        report_html(result, origin.inputs, origin.image_paths),
     )
-    for name, text in zip(NAMES, texts):
-        with atomic_write(work_dir / name) as file:
-            file.write(text.encode(errors='backslashreplace'))
-
-
-def config_text(settings: Mapping[str, Any]) -> str:
-    """A whole config in one file, so that it holds ``--cfg-options`` and can be moved."""
-    lines = ['# Written by mmdet-postproc tune. The post-processing is in model.test_cfg.']
-    for key in dict.fromkeys(('custom_imports', 'model', *settings)):
-        lines.append(f'{key} = {literal(settings[key])}')
-    return '\n'.join(lines) + '\n'
-
-
-def labelled(result: Result) -> Setting:
-    """The tuned ``test_cfg``, with a class's name beside its value."""
-    own = result.test_cfg.get('postproc') or {}
-    tables = {
-        key: Labelled(own[key], result.trials.class_names)
-        for key in ('conf_thr', 'max_per_class')
-        if isinstance(own.get(key), list)
-    }
-    return changed(result.test_cfg, **tables)
+    contents = (None if text is None else text.encode(errors='backslashreplace') for text in texts)
+    replace_together(dict(zip((work_dir / name for name in OUTPUTS), contents)))
 
 
 def _json(value: Any, **style: Any) -> str:
     return json.dumps(value, default=lambda other: np.asarray(other).tolist(), **style)
 
 
-def _results(result: Result, origin: Mapping[str, str]) -> dict[str, Any]:
-    grid, start = result.grid, result.steps[0]
-    best = grid.cells[grid.best]
+def _results(result: Result) -> dict[str, Any]:
+    best, point, errors = result.grid.cells[result.grid.best], result.operating_point, None
+    if result.calibration is not None:
+        errors = {side: bins.error for side, bins in result.calibration._asdict().items()}
     return {
-        **origin,
         'images': result.trials.images,
         'plan': dataclasses.asdict(result.plan),
-        'score': {
-            'name': result.objective.title,
-            'start': start.fitted,
-            'fitted': result.best.fitted,
-            'cross_validated': result.best.held_out,
-            'gain': result.gain,
-            'gain_interval': result.interval,
-        },
-        'kept_start': result.kept_start,
-        'test_cfg': result.test_cfg,
+        **_choice(result),
+        'calibration_error': errors,
+        'operating_point': None if point is None else _choice(point),
         'notes': result.notes,
-        'best_cell': {**best.fields, 'score': best.score, 'edges': grid.edges},
-        'best_step': result.best.name,
-        'steps': [step._asdict() for step in result.steps],
+        'best_cell': {**best.fields, 'score': best.score, 'edges': result.grid.edges},
         'before': _profile(result.before, result.trials.class_names),
         'after': _profile(result.after, result.trials.class_names),
+    }
+
+
+def _choice(choice: Choice) -> dict[str, Any]:
+    shown = ('name', 'title', 'test_cfg', 'fitted', 'held_out', 'held_out_pooled')
+    return {
+        'score': {
+            'name': choice.objective.title,
+            'start': choice.steps[0].fitted,
+            'baseline': choice.baseline.fitted,
+            'fitted': choice.chosen.fitted,
+            'cross_validated': choice.chosen.held_out,
+            'gain': choice.gain,
+            'gain_interval': choice.interval,
+        },
+        'kept_start': choice.kept_start,
+        'test_cfg': choice.test_cfg,
+        'baseline_step': choice.baseline.name,
+        'best_step': choice.best.name,
+        'promises': [dict(each._asdict(), promised=each.is_made) for each in choice.promises],
+        'steps': [{key: getattr(step, key) for key in shown} for step in choice.steps],
     }
 
 

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ...calibration import Reliability
 from ...coco_map import import_extra
+from ...core.options.settings import UNLIMITED
+from ..literal import literal
 from ..score.kernels import OBJECTS
 from ..score.objectives import f1, precision, recall
+from ..search.calibrate import LEAST_SCORE
 from ..search.profiles import CONFIDENCES, FATES
-from ..search.result import Result
-from .summary import verdict
+from ..search.result import Choice, Result
+from .configs import labelled
+from .pictures import pictures
+from .words import outline
 
 _FATE_TITLES = (
     'No box near it, even at a far lower score',
@@ -29,7 +35,7 @@ _FATE_TITLES = (
 _RAMP = np.array([(247, 250, 252), (198, 224, 238), (110, 174, 214), (34, 112, 178), (10, 52, 110)])
 
 
-def report_html(result: Result, origin: Mapping[str, str], test_cfg: str) -> str:
+def report_html(result: Result, inputs: Mapping[str, str], image_paths: Sequence[str]) -> str:
     jinja2 = import_extra('jinja2')
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
@@ -42,54 +48,76 @@ def report_html(result: Result, origin: Mapping[str, str], test_cfg: str) -> str
         (title, result.before.losses[fate], result.after.losses[fate])
         for fate, title in zip(FATES, _FATE_TITLES)
     ]
+    in_use = result.operating_point or result
     return environment.get_template('page.html').render(
         result=result,
-        origin=origin,
-        verdict=verdict(result),
-        test_cfg=test_cfg,
+        inputs=inputs,
+        configs=[
+            dict(name=name, sentences=words, choice=own, text=literal(labelled(own.test_cfg)))
+            for own, (name, words) in zip((result, in_use), outline(result))
+        ],
+        in_use=in_use,
+        pictures=pictures(result.trials, in_use, image_paths),
+        reliability=result.calibration and list(map(_bins, result.calibration)),
+        least_score=LEAST_SCORE,
         heatmap=_heatmap(result),
         losses=losses,
         most_lost=max(1, *(max(counts) for _, *counts in losses[:-1])),
-        classes=list(_classes(result)),
+        classes=list(_classes(result, in_use)),
     )
 
 
 def _heatmap(result: Result) -> list[list[dict[str, Any]]]:
     grid = result.grid
     width = len(grid.columns.labels)
-    scores = np.array([cell.score for cell in grid.cells[: width * len(grid.rows.labels)]])
+    shown = grid.cells[: width * len(grid.rows.labels)]
+    merits = np.array([cell.merit for cell in shown])
     # By rank: a few very bad cells would leave all the others one colour.
-    behind = abs(scores - scores[grid.best])
-    shades = 1 - np.searchsorted(np.sort(behind), behind) / max(len(scores) - 1, 1)
+    behind = merits[grid.best] - merits
+    shades = 1 - np.searchsorted(np.sort(behind), behind) / max(len(shown) - 1, 1)
     stops = np.linspace(0, 1, len(_RAMP))
     colours = np.transpose([np.interp(shades**2, stops, channel) for channel in _RAMP.T])
     cells = [
         dict(
-            score=score,
+            score=cell.score,
+            short=bool(result.promises) and cell.merit < 0,
             colour='#{:02x}{:02x}{:02x}'.format(*colour.astype(int)),
             dark=colour[1] < 140,
             best=index == grid.best,
         )
-        for index, (score, colour) in enumerate(zip(scores, colours))
+        for index, (cell, colour) in enumerate(zip(shown, colours))
     ]
     return [cells[start : start + width] for start in range(0, len(cells), width)]
 
 
-def _classes(result: Result) -> Iterator[dict[str, Any]]:
+def _bins(bins: Reliability) -> list[dict[str, float]]:
+    """The dots of a reliability diagram. Their area follows their share of the boxes."""
+    used = bins.counts > 0
+    radii = 1.2 + 4 * np.sqrt(bins.counts / max(bins.counts.sum(), 1))
+    rows = zip(*(column[used].tolist() for column in (*bins, radii)))
+    return [dict(zip(('score', 'right', 'count', 'radius'), row)) for row in rows]
+
+
+def _classes(result: Result, in_use: Choice) -> Iterator[dict[str, Any]]:
     """All classes together, and then each that has objects."""
     present = np.flatnonzero(result.trials.objects()).tolist()
+    sources = [
+        (profile, step, result.trials.stages(step.test_cfg).limits)
+        for profile, step in ((result.before, in_use.baseline), (result.after, in_use.chosen))
+    ]
     for label in (None, *present):
         labels = slice(None) if label is None else slice(label, label + 1)
         sides = []
-        for profile in (result.before, result.after):
-            counts, curves = profile.counts[labels].sum(0), profile.curves[:, labels].sum(1)
-            thresholds = np.unique(profile.conf_thr[labels])
+        for profile, step, limits in sources:
+            counts, curves = step.counts[labels].sum(0), profile.curves[:, labels].sum(1)
+            thresholds = np.unique(np.broadcast_to(limits.conf_thr, len(step.counts))[labels])
+            caps = set(limits.max_per_class[labels].tolist())
             # Precision has no value where nothing is detected.
             drawn = curves[:, :2].sum(1) > 0
             sides.append(
                 dict(
                     conf_thr=thresholds[0] if len(thresholds) == 1 and thresholds[0] >= 0 else None,
-                    cap=None if label is None else profile.max_per_class[label],
+                    cap=min(caps) if len(caps) == 1 and UNLIMITED not in caps else None,
                     figures=[float(figure(counts)) for figure in (precision, recall, f1)],
                     lines=[
                         _points(CONFIDENCES[drawn], precision(curves[drawn])),

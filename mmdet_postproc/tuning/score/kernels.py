@@ -57,7 +57,7 @@ def match(
 ) -> tuple[np.ndarray, ...]:
     """Give each detection, best first, the free object of its class that it overlaps most.
 
-    ``levels`` are up to 16 rising IoU thresholds. For each detection this returns a bit a level
+    ``levels`` are up to 16 IoU thresholds. For each detection this returns a bit a level
     for a match, the same for being ignored, its IoU at the first level, and its rank in its image
     and class. Last comes, for each annotation, a bit for each level at which it was matched.
     """
@@ -66,6 +66,9 @@ def match(
     ious, ranks = np.zeros(count, np.float32), np.zeros(count, np.int32)
     taken, seen = np.zeros(len(truth), np.uint16), np.zeros(classes, np.int32)
     near, near_ious = np.empty(len(truth), np.int64), np.empty(len(truth), np.float64)
+    least = 1.0
+    for level in range(len(levels)):
+        least = min(least, levels[level])
     for image in range(len(starts) - 1):
         for row in range(starts[image], starts[image + 1]):
             ranks[row] = seen[labels[row]]
@@ -76,7 +79,7 @@ def match(
                     iou = _overlap(boxes, row, truth, other, kinds[other] == CROWD)
                     if kinds[other] != OBJECT:
                         excuse = max(excuse, iou)
-                    elif iou >= levels[0]:
+                    elif iou >= least:
                         near[neighbours], near_ious[neighbours] = other, iou
                         neighbours += 1
             for level in range(len(levels) if neighbours or excuse else 0):
@@ -122,6 +125,7 @@ def average_precision(
     images: np.ndarray,
     weights: np.ndarray,
     objects: np.ndarray,
+    first_level: int,
     levels: int,
     recalls: np.ndarray,
 ) -> np.ndarray:
@@ -132,7 +136,7 @@ def average_precision(
         label, stop = labels[start], start
         while stop < len(labels) and labels[stop] == label:
             stop += 1
-        for level in range(levels if objects[label] else 0):
+        for level in range(first_level, first_level + levels if objects[label] else 0):
             bit, point, right, counted = 1 << level, 0, 0.0, 0.0
             for i in range(len(best)):
                 best[i] = 0.0

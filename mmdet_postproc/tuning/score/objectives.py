@@ -7,16 +7,15 @@ from typing import Any, Callable
 
 import numpy as np
 
-from ..plan import Plan
 from . import kernels
+from .coco_rules import MATCH_IOU
 from .kernels import ERROR, FP, OBJECTS, TP
-from .trials import COCO_IOUS, MATCH_IOU, Outcome, Trials
+from .trials import Outcome, Trials
 
 #: From how often each image counts to the merit, and each class's own.
 Scorer = Callable[[np.ndarray], 'tuple[float, np.ndarray]']
 
 _COCO_RECALLS = np.linspace(0, 1, 101)
-_COCO_MAX_DETECTIONS = 100
 
 
 def ratio(part: Any, whole: Any) -> np.ndarray:
@@ -36,11 +35,34 @@ def f1(counts: np.ndarray) -> np.ndarray:
     return ratio(2 * counts[..., TP], counts[..., TP] + counts[..., FP] + counts[..., OBJECTS])
 
 
+def tightness(ious: np.ndarray) -> np.ndarray:
+    """What LRP gives a box: from 0 at ``MATCH_IOU`` or below, to 1 for a perfect one."""
+    return ((ious - MATCH_IOU) / (1 - MATCH_IOU)).clip(0, 1)
+
+
+def pooled(counts: np.ndarray) -> dict[str, Any]:
+    """The figures of all classes together, from (classes, 4) counts."""
+    total = counts.sum(0)
+    return dict(
+        tp=int(total[TP]),
+        fp=int(total[FP]),
+        fn=int(total[OBJECTS] - total[TP]),
+        precision=float(precision(total)),
+        recall=float(recall(total)),
+        pooled_f1=float(f1(total)),
+    )
+
+
 class Objective:
     title: str
     #: Whether it needs COCO's matching. Such a score ranks detections across images, so the
     #: detections of different settings cannot be pooled.
     coco = False
+
+    @property
+    def reported(self) -> Any:
+        """The objective whose score users get to see."""
+        return self
 
     def shown(self, merit: Any) -> Any:
         """The figure that users know."""
@@ -53,15 +75,20 @@ class Objective:
 class MeanAP(Objective):
     """COCO's mAP under any weights of the images, which no library offers.
 
-    Folds and the bootstrap need thousands of those. The figures that are handed back for whole
-    splits come from ``library_map``.
+    Folds and the bootstrap need thousands of those. The tests hold it to pycocotools.
     """
 
     title = 'mAP'
     coco = True
 
+    def __init__(self, ap50: bool = False) -> None:
+        self._ap50 = ap50
+
     def scorer(self, trials: Trials, outcome: Outcome) -> Scorer:
-        outcome = outcome.take(outcome.ranks < _COCO_MAX_DETECTIONS)
+        rules = trials.rules
+        levels = range(1) if self._ap50 else rules.map_levels
+        most = rules.max_boxes_ap50 if self._ap50 else rules.max_boxes
+        outcome = outcome.take(outcome.ranks < most)
         keys = trials.order[outcome.images], -outcome.scores, outcome.labels
         ranked = outcome.take(np.lexsort(keys))
         fields = ranked.labels, ranked.hits, ranked.ignored, ranked.images
@@ -69,7 +96,7 @@ class MeanAP(Objective):
         def score(weights: np.ndarray) -> tuple[float, np.ndarray]:
             objects = trials.objects(weights)
             each = kernels.average_precision(
-                *fields, weights, objects, len(COCO_IOUS), _COCO_RECALLS
+                *fields, weights, objects, levels.start, len(levels), _COCO_RECALLS
             )
             return float(ratio(each.sum(), np.count_nonzero(objects))), each
 
@@ -80,6 +107,14 @@ class ByCounts(Objective):
     """A function of sums over the classes. By default, the mean over those that have objects."""
 
     def of_class(self, counts: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+    def marginal(self, right: np.ndarray, earned: np.ndarray) -> np.ndarray:
+        """What one more box adds to the numerator of a class's merit, over what it adds to the
+        denominator. It raises any merit below that.
+
+        ``right`` is its chance of being right, and ``earned`` the mean of ``tightness``.
+        """
         raise NotImplementedError
 
     def terms(self, counts: np.ndarray) -> np.ndarray:
@@ -111,6 +146,9 @@ class F1(ByCounts):
     def of_class(self, counts: np.ndarray) -> np.ndarray:
         return f1(counts)
 
+    def marginal(self, right: np.ndarray, earned: np.ndarray) -> np.ndarray:
+        return 2 * right
+
 
 class LRP(ByCounts):
     """Localisation-recall-precision error (Oksuz et al., 2018). The merit is 1 - LRP."""
@@ -124,51 +162,5 @@ class LRP(ByCounts):
         earned = counts[..., TP] - counts[..., ERROR] / (1 - MATCH_IOU)
         return ratio(earned, counts[..., FP] + counts[..., OBJECTS])
 
-
-class RecallAtPrecision(ByCounts):
-    """The recall of all classes together, or, below the target, the precision's shortfall."""
-
-    def __init__(self, target: float) -> None:
-        self.target, self.title = target, f'recall at precision {target:g}'
-
-    def of_class(self, counts: np.ndarray) -> np.ndarray:
-        return recall(counts)
-
-    def terms(self, counts: np.ndarray) -> np.ndarray:
-        return counts
-
-    def of_sums(self, sums: np.ndarray) -> np.ndarray:
-        reached = precision(sums)
-        return np.where(reached >= self.target, recall(sums), reached - self.target)
-
-    def choose(self, offers: Sequence[np.ndarray]) -> list[int]:
-        """The classes share one allowance of false detections: find the price that spends it."""
-
-        def at_price(price: float) -> list[int]:
-            worth = (c[:, TP] - price * (c[:, TP] + c[:, FP]) for c in offers)
-            return [int(each.argmax()) for each in worth]
-
-        def total(rows: Sequence[int]) -> np.ndarray:
-            return np.sum([counts[row] for counts, row in zip(offers, rows)], 0)
-
-        def polished(rows: list[int]) -> list[int]:
-            sums = total(rows)
-            for label, counts in enumerate(offers):
-                others = sums - counts[rows[label]]
-                rows[label] = int(self.of_sums(others + counts).argmax())
-                sums = others + counts[rows[label]]
-            return rows
-
-        low, high = 0.0, self.target
-        for _ in range(20):
-            middle = (low + high) / 2
-            enough = precision(total(at_price(middle))) >= self.target
-            low, high = (low, middle) if enough else (middle, high)
-        choices = polished([0] * len(offers)), polished(at_price(high))
-        return max(choices, key=lambda rows: float(self.of_sums(total(rows))))
-
-
-def objective_of(plan: Plan) -> Objective:
-    if plan.objective == 'recall-at-precision':
-        return RecallAtPrecision(plan.precision)
-    return {'f1': F1, 'lrp': LRP, 'map': MeanAP}[plan.objective]()
+    def marginal(self, right: np.ndarray, earned: np.ndarray) -> np.ndarray:
+        return earned / np.maximum(1 - right, 1e-6)

@@ -13,15 +13,17 @@ from ...core.candidates import Candidates, Detections
 from ...core.options import HeadTraits, Options, Stages, parse, values
 from ...core.options.settings import UNLIMITED, Fusion
 from ...runtime.common import CROWD, OBJECT
-from ..collect.store import Shard, Store
+from ..collect.shards import Shard, Shards
 from . import kernels
+from .coco_rules import MATCH_IOU, CocoRules
 from .kernels import OBJECTS
 
 #: A ``test_cfg`` in plain values.
 Setting = Dict[str, Any]
-#: The IoU from which a detection has found an object, except for mAP.
-MATCH_IOU = 0.5
-COCO_IOUS = np.linspace(0.5, 0.95, 10)
+
+# On COCO images with 50,000 candidates each, the best 1,000 give the same mAP as all of them.
+_ENOUGH_CANDIDATES = 2000
+_ENOUGH_FOR_AN_OBJECT = 30
 
 
 def changed(setting: Mapping[str, Any], nms: Any = None, **postproc: Any) -> Setting:
@@ -53,27 +55,56 @@ class Outcome(NamedTuple):
     def take(self, rows: np.ndarray) -> Outcome:
         return Outcome._make(field[rows] for field in self)
 
+    def judged(self, weights: np.ndarray | None = None) -> Outcome:
+        """Those that are right or wrong, in the images of a weight above 0."""
+        rows = self.ious != kernels.IGNORED
+        return self.take(rows if weights is None else rows & (weights[self.images] > 0))
+
+    @staticmethod
+    def joined(parts: Sequence[Outcome]) -> Outcome:
+        return Outcome._make(map(np.concatenate, zip(*parts)))
+
 
 class Trials:
     """The store's images under any setting that selects the candidates that it holds.
 
     ``start`` is the ``test_cfg`` with which they were collected, and ``traits`` are the head's.
+    ``finished`` says that they are a detector's final detections, as a results file has them.
     """
 
-    def __init__(self, store: Store, traits: HeadTraits, start: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        store: Shards,
+        traits: HeadTraits,
+        start: Mapping[str, Any],
+        rules: CocoRules | None = None,
+        finished: bool = False,
+    ) -> None:
         self.store, self.start = store, dict(start)
+        self.rules, self.finished = rules or CocoRules(), finished
         self.class_names = store.manifest.class_names
         self.images, self.classes = store.manifest.images, len(self.class_names)
-        parts = []
+        parts, candidates = [], 0
         for shard in store:
             is_object = shard.truth.kinds == OBJECT
             images = shard.first + _owners(shard.truth_starts)
             parts.append((images[is_object], shard.truth.labels[is_object], shard.order))
+            candidates += sum(len(found.scores) for found in shard.candidates)
         self.object_images, self.object_labels, self.order = map(np.concatenate, zip(*parts))
         self.traits = traits._replace(
             has_factor=shard.candidates[0].factors is not None, num_classes=self.classes
         )
         self.options = parse(self.start, self.traits)
+        self.mean_candidates = candidates / self.images
+
+        #: What the search's settings start from: no ``conf_thr``, and no more candidates than help.
+        self.base = changed(self.start, conf_thr=None)
+        self._narrow = self.options.stages.max_candidates
+        most_objects = int(np.bincount(self.object_images, minlength=1).max())
+        enough = max(_ENOUGH_CANDIDATES, _ENOUGH_FOR_AN_OBJECT * most_objects)
+        if self._narrow == UNLIMITED and self.mean_candidates > 2 * enough and not finished:
+            self._narrow, self.base = enough, changed(self.base, max_candidates=enough)
+        self._narrowed = store if self._narrow == UNLIMITED else store.narrowed(self._narrow)
         #: Called each time that all images have been run.
         self.after_pass: Callable[[], Any] = lambda: None
 
@@ -84,17 +115,16 @@ class Trials:
             values.refuse('test_cfg', setting, 'it selects other candidates than the store holds')
         return options.stages
 
+    def shards(self, *stages: Stages) -> Shards:
+        """The store, or a smaller one that gives the same detections under these stages."""
+        is_narrow = all(each.max_candidates <= self._narrow for each in stages)
+        return self._narrowed if is_narrow else self.store
+
     def detections(self, setting: Mapping[str, Any]) -> Iterator[Detections]:
         """What a real run with this ``test_cfg`` detects, image by image."""
-        for _, found in self.run([self.stages(setting)] * self.images):
-            yield from found
-
-    def run(self, stages: Sequence[Stages]) -> Iterator[tuple[Shard, list[Detections]]]:
-        """``stages`` has an entry for each image."""
+        stages = self.stages(setting)
         for shard in self.store:
-            images = enumerate(shard.candidates, shard.first)
-            yield shard, [pipeline.run(found, stages[image]) for image, found in images]
-        self.after_pass()
+            yield from (pipeline.run(found, stages) for found in shard.candidates)
 
     def outcome(self, setting: Setting, coco: bool = False) -> Outcome:
         return self.outcome_by_fold([setting], np.zeros(self.images, np.int64), coco)
@@ -103,16 +133,20 @@ class Trials:
         self, settings: Sequence[Setting], folds: np.ndarray, coco: bool = False
     ) -> Outcome:
         """Each image under the setting of its fold."""
-        stages = [self.stages(setting) for setting in settings]
-        runs = self.run([stages[fold] for fold in folds.tolist()])
-        return _joined([self.match(shard, found, coco)[0] for shard, found in runs])
+        stages, parts = [self.stages(setting) for setting in settings], []
+        for shard in self.shards(*stages):
+            own = zip(shard.candidates, folds[shard.first : shard.first + len(shard.order)])
+            found = [pipeline.run(candidates, stages[fold]) for candidates, fold in own]
+            parts.append(self.match(shard, found, coco)[0])
+        self.after_pass()
+        return Outcome.joined(parts)
 
     def outcomes(self, settings: Sequence[Setting], coco: bool = False) -> list[Outcome]:
         """Those of settings that differ only from suppression on. The stages before run once."""
         stages = [self.stages(setting) for setting in settings]
         later = [replace(each, fusion=Fusion(), consensus=0.0) for each in stages]
         parts: list[list[Outcome]] = [[] for _ in settings]
-        for shard in self.store:
+        for shard in self.shards(*stages):
             ready = [
                 Candidates(*pipeline.run(found, stages[0], with_nms=False)[:3])
                 for found in shard.candidates
@@ -121,25 +155,25 @@ class Trials:
                 own.append(self.match(shard, [pipeline.run(f, each) for f in ready], coco)[0])
         for _ in settings:
             self.after_pass()
-        return list(map(_joined, parts))
+        return list(map(Outcome.joined, parts))
 
     def match(
         self, shard: Shard, found: Sequence[Detections], coco: bool = False
     ) -> tuple[Outcome, np.ndarray]:
-        """The outcome, and which annotations were found.
+        """The outcome, and which annotations were found at ``MATCH_IOU``.
 
-        With ``coco`` it is as mmdet's COCO metric has it: at ten IoU levels, and whatever is
+        With ``coco`` it is as mmdet's COCO metric has it: at all its IoU levels, and whatever is
         ignored is a crowd.
         """
         boxes, scores, labels, _ = map(np.concatenate, zip(*found))
         starts = np.cumsum([0, *(len(detections.scores) for detections in found)], dtype=np.int64)
         truth, levels = shard.truth, np.array([MATCH_IOU])
         if coco:
-            truth, levels = truth._replace(kinds=np.minimum(truth.kinds, CROWD)), COCO_IOUS
+            truth, levels = truth._replace(kinds=np.minimum(truth.kinds, CROWD)), self.rules.levels
         *fared, taken = kernels.match(
             boxes, labels, starts, *truth, shard.truth_starts, levels, self.classes
         )
-        return Outcome(shard.first + _owners(starts), labels, scores, *fared), taken > 0
+        return Outcome(shard.first + _owners(starts), labels, scores, *fared), taken & 1 > 0
 
     def objects(self, weights: np.ndarray | None = None) -> np.ndarray:
         """The number of objects of each class. ``weights`` say how often each image counts."""
@@ -168,10 +202,6 @@ class Trials:
         counts = counts.reshape(-1, self.classes, 4)[:0:-1].cumsum(0)[::-1]
         counts[..., OBJECTS] = self.objects(weights)
         return counts
-
-
-def _joined(parts: Sequence[Outcome]) -> Outcome:
-    return Outcome._make(map(np.concatenate, zip(*parts)))
 
 
 def _owners(starts: np.ndarray) -> np.ndarray:

@@ -17,9 +17,10 @@ import numpy as np
 from ..plan import Plan
 from ..score.objectives import Objective
 from ..score.trials import Outcome, Setting, Trials, changed, selects_by_fusion
-from .folds import Folds
+from .calibrate import usual_f1
+from .folds import Fits, Folds
+from .grid import other_method
 from .result import Axis, Cell, Grid
-from .thresholds import other_method
 
 _CONSENSUS = (0.0, 0.25, 0.5, 0.75, 1.0)
 # The grid uses the first share, scale and voting, which did well on validation splits. Which method
@@ -33,9 +34,14 @@ _SIGMAS = (0.1, 0.2, 0.3, 0.5, 0.8)
 _MATRIX_SIGMAS = (2.0, 4.0, 8.0)
 # Higher exponents shrink the scores, and mmcv's floor of 0.001 would cut recall that mAP rewards.
 _MIN_SCORE = 1e-6
+#: Consensus can sink a class of small objects below the others, where no calibration lifts it. So
+#: a setting pays this much mAP for each point by which its F1 at 0.3 is below the start's.
+_PRICE_OF_F1 = 1.0
 _MOST_THREADS = 4  # the work between kernels takes the GIL
-#: Settings that are scored at once hold their detections: together, those of this many images.
-_IMAGES_AT_ONCE = 100_000
+#: Settings that are scored at once hold their detections: together, about this many.
+_DETECTIONS_AT_ONCE = 10_000_000
+#: About how many settings the climbs try beside the grid's.
+_USUAL_CLIMB = 150
 
 
 class _Point(NamedTuple):
@@ -65,10 +71,12 @@ class _Method(NamedTuple):
     others: dict[str, Any]
 
     def __str__(self) -> str:
+        if not self.others:
+            return self.family
         return f'{self.family} {"sigma" if self.key == "sigma" else "IoU"} {self.value:g}'
 
 
-def _methods(ious: Sequence[float]) -> list[_Method]:
+def _methods(trials: Trials, ious: Sequence[float]) -> list[_Method]:
     soft = dict(type='soft_nms', min_score=_MIN_SCORE)
     families = (
         ('NMS', 'iou_threshold', ious, dict(type='nms')),
@@ -77,11 +85,25 @@ def _methods(ious: Sequence[float]) -> list[_Method]:
         ('Matrix NMS', 'sigma', _MATRIX_SIGMAS, dict(soft, type='matrix_nms')),
         ('WBF', 'iou_threshold', ious, dict(type='wbf')),
     )
-    return [
+    methods = [
         _Method(family, key, tried, value, others)
         for family, key, tried, others in families
         for value in tried
+        if not (trials.finished and family == 'WBF')
     ]
+    may_go_without = trials.options.stages.suppression is None
+    return [_Method('none', '', (), 0, {})] * may_go_without + methods
+
+
+def _consensus(trials: Trials) -> Sequence[float]:
+    """A results file has lost the neighbours that consensus, voting and WBF would have in a head.
+    What they did to the file would say nothing about what they do when pasted into a config."""
+    return _CONSENSUS[:1] if trials.finished else _CONSENSUS
+
+
+def expected_settings(trials: Trials, plan: Plan) -> int:
+    grid = len(_methods(trials, plan.nms_iou)) * len(_consensus(trials))
+    return grid + _USUAL_CLIMB * (not trials.finished)
 
 
 class _Space:
@@ -89,25 +111,37 @@ class _Space:
 
     def __init__(self, trials: Trials, objective: Objective, plan: Plan, folds: Folds) -> None:
         self._trials, self._objective, self._folds = trials, objective, folds
-        self._free = not selects_by_fusion(trials.options)
-        self.methods = _methods(plan.nms_iou)
+        self._free = not (trials.finished or selects_by_fusion(trials.options))
+        self.methods = _methods(trials, plan.nms_iou)
+        self._voting = ((None, None),) if trials.finished else _VOTING
         self._shares = _FACTOR_SHARES if self._free and trials.traits.has_factor else (0.0,)
         scales = _SCALES if self._free else _SCALES[:1]
-        self._sizes = _Point(*map(len, (self._shares, _VOTING, scales, _CONSENSUS, self.methods)))
+        axes = self._shares, self._voting, scales, _consensus(trials), self.methods
+        self._sizes = _Point(*map(len, axes))
+        self._usual_f1 = []
+        if plan.calibrates(trials.finished):
+            start = trials.outcome(changed(trials.start, conf_thr=None)).judged()
+            self._usual_f1 = [usual_f1(trials, start, seen, False) for seen in folds.training]
+        #: For each fit, a merit that it has reached. Below that, the exact one does not matter.
+        self._reached = [-np.inf] * len(folds.training)
         self.cells: dict[_Point, Cell] = {}
         self._merits: dict[_Point, list[float]] = {}
 
     def best(self, points: Sequence[_Point], fit: int) -> _Point:
         """The first wins a tie."""
         new = [point for point in dict.fromkeys(points) if point not in self.cells]
-        at_once = max(_IMAGES_AT_ONCE // self._trials.images, 1)
+        trials, limits = self._trials, self._trials.options.stages.limits
+        detections = trials.images * min(limits.max_per_img, trials.mean_candidates)
+        at_once = max(int(_DETECTIONS_AT_ONCE / max(detections, 1)), 1)
         threads = min(os.cpu_count() or 1, _MOST_THREADS, at_once)
         batches = _batches(new, min(at_once // threads, -(-len(new) // threads)))
         with ThreadPoolExecutor(threads) as pool:
             scored = dict(itertools.chain.from_iterable(pool.map(self._score, batches)))
         for point in new:
             self.cells[point], self._merits[point] = scored[point]
-        return max(points, key=lambda point: self._merits[point][fit])
+        best = max(points, key=lambda point: self._merits[point][fit])
+        self._reached[fit] = self._merits[best][fit]
+        return best
 
     def climb(self, point: _Point, fit: int) -> _Point:
         before = None
@@ -120,11 +154,12 @@ class _Space:
 
     def _setting(self, point: _Point) -> Setting:
         trials, method = self._trials, self.methods[point.method]
-        voting, iou = _VOTING[point.voting]
+        voting, iou = self._voting[point.voting]
+        nms = {**method.others, method.key: method.value}
         setting = changed(
-            trials.start,
-            other_method(trials, **method.others, **{method.key: method.value}),
-            conf_thr=None,
+            trials.base,
+            other_method(trials, **nms) if method.others else None,
+            calibration=None,
             consensus=_CONSENSUS[point.consensus] or None,
             voting=voting,
             voting_iou=iou,
@@ -144,8 +179,13 @@ class _Space:
         """The cell on all images, and its merit for each fit."""
         score = self._objective.scorer(self._trials, outcome)
         by_fit = [score(seen) for seen in self._folds.training]
+        merits, judged = [merit for merit, _ in by_fit], outcome.judged()
+        for fit, (wanted, seen) in enumerate(zip(self._usual_f1, self._folds.training)):
+            if merits[fit] >= self._reached[fit]:
+                lost = wanted - usual_f1(self._trials, judged, seen, calibrate=True)
+                merits[fit] -= _PRICE_OF_F1 * max(lost, 0)
         a, b = self._trials.stages(setting).fusion.exponents or (None, None)
-        voting, iou = _VOTING[point.voting]
+        voting, iou = self._voting[point.voting]
         fields = dict(
             method=str(self.methods[point.method]),
             cls_exponent=a,
@@ -154,16 +194,18 @@ class _Space:
             voting_iou=iou,
             consensus=_CONSENSUS[point.consensus],
         )
-        return Cell(setting, *by_fit[-1], fields), [merit for merit, _ in by_fit]
+        return Cell(setting, merits[-1], *by_fit[-1], fields), merits
 
 
 def search_methods(
     trials: Trials, objective: Objective, plan: Plan, folds: Folds
-) -> tuple[Grid, dict[str, list[Setting]]]:
+) -> tuple[Grid, dict[str, Fits]]:
     """The grid, and for each step the setting of each fit."""
     space = _Space(trials, objective, plan, folds)
     rows = Axis('method', list(map(str, space.methods)))
     columns = Axis('consensus, with PAA voting', [f'{weight:g}' for weight in _CONSENSUS])
+    if trials.finished:
+        columns = Axis('', [objective.title])
     points = [
         _Point(method=row, consensus=column)
         for row, column in np.ndindex(len(rows.labels), len(columns.labels))
@@ -180,5 +222,5 @@ def search_methods(
     on_edge = len(method.tried) > 1 and method.value in (method.tried[0], method.tried[-1])
     cells, edges = list(space.cells.values()), [str(method)] if on_edge else []
     grid = Grid(rows, columns, cells, points.index(on_grid[-1]), edges)
-    steps = {'grid': on_grid, 'refined': climbed}
+    steps = {'grid': on_grid} if trials.finished else {'grid': on_grid, 'refined': climbed}
     return grid, {name: [space.cells[p].test_cfg for p in best] for name, best in steps.items()}

@@ -1,4 +1,4 @@
-"""One setting in detail: its curves, its COCO mAP, and where it loses objects."""
+"""One setting in detail: its COCO mAP, its curves, and where it loses objects."""
 
 from __future__ import annotations
 
@@ -6,18 +6,20 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...coco_map import CocoMap, coco_map
 from ...core import pipeline
+from ...core.candidates import Candidates
 from ...core.options import Limits, Stages
 from ...core.options.settings import UNLIMITED
-from ...runtime.common import ANY_CLASS, OBJECT
-from ..collect.store import SELECTED
+from ...runtime.common import OBJECT
+from ..collect.shards import SELECTED, Shard
+from ..score.coco_rules import MATCH_IOU
 from ..score.kernels import covered
-from ..score.trials import MATCH_IOU, Setting, Trials, changed
+from ..score.objectives import MeanAP
+from ..score.trials import Outcome, Setting, Trials, changed
 from .result import Profile
 
 CONFIDENCES = np.linspace(0, 1, 101)
-#: Where an object's way ends. The first three are the store's values of ``reach``.
+#: Where an object's way ends. The first three are the store's own values.
 FATES = (
     'no_box',
     'score_thr',
@@ -31,61 +33,58 @@ FATES = (
 
 
 def profile(trials: Trials, setting: Setting) -> Profile:
-    stages = trials.stages(setting)
+    """It reads the store once, which for a large one is most of the work."""
+    stages, unthresholded = trials.stages(setting), trials.stages(changed(setting, conf_thr=None))
+    parts, fates = [], []
+    for shard in trials.shards(stages):
+        found = [pipeline.run(each, stages) for each in shard.candidates]
+        more = [pipeline.run(each, unthresholded) for each in shard.candidates]
+        outcome, is_found = trials.match(shard, found)
+        parts.append((outcome, trials.match(shard, found, True)[0], trials.match(shard, more)[0]))
+        fates.append(_fates(trials, shard, stages, is_found))
+    trials.after_pass()
+    plain, coco, longer = map(Outcome.joined, zip(*parts))
+    everything = np.ones(trials.images)
     caps = stages.limits.max_per_class.tolist() or [UNLIMITED] * trials.classes
+    losses = np.bincount(np.concatenate(fates), minlength=len(FATES))
     return Profile(
-        *library_map(trials, stages),
-        counts=trials.counts(trials.outcome(setting)),
+        mean_ap=MeanAP().scorer(trials, coco)(everything)[0],
+        ap50=MeanAP(ap50=True).scorer(trials, coco)(everything)[0],
+        counts=trials.counts(plain),
         conf_thr=np.broadcast_to(stages.limits.conf_thr, trials.classes),
         max_per_class=[None if cap == UNLIMITED else cap for cap in caps],
-        curves=trials.counts_from(CONFIDENCES, trials.outcome(changed(setting, conf_thr=None))),
-        losses=losses(trials, stages),
+        curves=trials.counts_from(CONFIDENCES, longer),
+        losses=dict(zip(FATES, losses.tolist())),
     )
 
 
-def losses(trials: Trials, stages: Stages) -> dict[str, int]:
-    """How many objects meet each of ``FATES``: the stage after the last that still had them."""
+def _fates(trials: Trials, shard: Shard, stages: Stages, is_found: np.ndarray) -> np.ndarray:
+    """For each object, the stage after the last that still had it."""
+    fates, near, narrow = [], [], []
+    for image in shard.images():
+        found = image.candidates
+        if len(found.scores) > stages.max_candidates:
+            found = found.take(pipeline.strongest(found, stages.max_candidates))
+        narrow.append(_of_classes(found, image.truth.labels, stages))
+        usable = pipeline.run(narrow[-1], replace(stages, consensus=0.0), with_nms=False)
+        own = image.truth.boxes, image.truth.labels, MATCH_IOU
+        near.append(covered(usable.boxes, usable.labels, *own))
+        is_cut = (image.fates == SELECTED) & ~covered(found.boxes, found.labels, *own)
+        fates.append(np.where(is_cut, FATES.index('nms_pre'), image.fates))
+    result = np.where(np.concatenate(near), FATES.index('suppression'), np.concatenate(fates))
+
     method = stages.suppression and stages.suppression._replace(max_num=UNLIMITED)
-    uncapped = replace(stages, suppression=method, limits=Limits(stages.limits.conf_thr))
-    later = {'conf_thr': replace(uncapped, limits=Limits()), 'caps': uncapped, 'found': stages}
-    totals = np.zeros(len(FATES), np.int64)
-    for shard in trials.store:
-        truth, fates = shard.truth, shard.reach.copy()
-        for found, start, stop in zip(shard.candidates, shard.truth_starts, shard.truth_starts[1:]):
-            boxes, _, labels, _ = pipeline.run(found, stages, with_nms=False)
-            own = truth.boxes[start:stop], truth.labels[start:stop]
-            fates[start:stop][covered(boxes, labels, *own, MATCH_IOU)] = SELECTED + 1
-        for fate, partial in later.items():
-            detections = [pipeline.run(found, partial) for found in shard.candidates]
-            fates[trials.match(shard, detections)[1]] = FATES.index(fate)
-        totals += np.bincount(fates[truth.kinds == OBJECT], minlength=len(FATES))
-    return dict(zip(FATES, totals.tolist()))
+    for fate, limits in (('conf_thr', Limits()), ('caps', Limits(stages.limits.conf_thr))):
+        looser = replace(stages, suppression=method, limits=limits)
+        has_it = trials.match(shard, [pipeline.run(found, looser) for found in narrow])[1]
+        result[has_it] = FATES.index(fate)
+    result[is_found] = FATES.index('found')
+    return result[shard.truth.kinds == OBJECT]
 
 
-def library_map(trials: Trials, stages: Stages) -> CocoMap:
-    """COCO mAP from the library, a class at a time: it takes about 1 kB for each detection."""
-    found, known = [], []
-    for shard, detections in trials.run([stages] * trials.images):
-        boxes, scores, labels, _ = map(np.concatenate, zip(*detections))
-        sizes = [len(each.scores) for each in detections]
-        found.append((np.repeat(shard.order, sizes), labels, boxes, scores))
-        known.append((np.repeat(shard.order, np.diff(shard.truth_starts)), *shard.truth))
-    images, labels, boxes, scores = map(np.concatenate, zip(*found))
-    truth_images, truth_boxes, truth_labels, kinds = map(np.concatenate, zip(*known))
-
-    by_class = []
-    for label in np.flatnonzero(trials.objects()):
-        rows, own = labels == label, np.isin(truth_labels, (label, ANY_CLASS))
-        columns = truth_images[own], truth_boxes[own], kinds[own] != OBJECT
-        ground_truth = dict(
-            images=[dict(id=image) for image in np.union1d(images[rows], columns[0]).tolist()],
-            categories=[dict(id=0)],
-            annotations=[
-                dict(image_id=image, category_id=0, bbox=box, iscrowd=crowd)
-                for image, box, crowd in zip(*(column.tolist() for column in columns))
-            ],
-        )
-        sized = boxes[rows].astype(np.float64)
-        sized[:, 2:] -= sized[:, :2]
-        by_class.append(coco_map(ground_truth, images[rows], [0] * len(sized), sized, scores[rows]))
-    return CocoMap(*np.mean(by_class, 0).tolist())
+def _of_classes(found: Candidates, labels: np.ndarray, stages: Stages) -> Candidates:
+    """Without the classes that cannot affect these, which in an image are most of them."""
+    method = stages.suppression
+    if stages.class_groups is not None or (method is not None and method.class_agnostic):
+        return found
+    return found.take(np.flatnonzero(np.isin(found.labels, labels)))

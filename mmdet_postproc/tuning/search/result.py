@@ -7,15 +7,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...calibration import Reliability
 from ..plan import Plan
-from ..score.objectives import Objective
+from ..score.objectives import Objective, pooled
 from ..score.trials import Setting, Trials
+
+#: The threshold at which mmdet draws boxes unless told otherwise.
+USUAL_THRESHOLD = 0.3
 
 
 class Cell(NamedTuple):
     """One setting that was scored on all images."""
 
     test_cfg: Setting
+    #: What the search goes by. Higher is better.
+    merit: float
     score: float
     class_scores: np.ndarray
     #: Its parameters and further figures, as grid.csv shows them.
@@ -47,8 +53,39 @@ class Step(NamedTuple):
     fitted: float
     #: The score when each fold's setting is chosen on the other folds.
     held_out: float
-    #: Precision, recall and F1 of the held-out detections of all classes together, at IoU 0.5.
-    held_out_pooled: dict[str, float]
+    counts: np.ndarray  # (classes, 4), on all images
+    held_out_counts: np.ndarray
+    #: For each image, its wrong boxes less its right ones.
+    mistakes: np.ndarray
+
+    @property
+    def held_out_pooled(self) -> dict[str, float]:
+        """Precision, recall and F1 of all classes together, at IoU 0.5."""
+        return pooled(self.held_out_counts)
+
+
+class Promise(NamedTuple):
+    """A precision target, and how a setting stands to it."""
+
+    #: None for all classes together.
+    class_name: str | None
+    target: float
+    objects: int
+    #: The precision on the tuning images, less the margin for chance.
+    assured: float
+    held_out_precision: float
+    held_out_recall: float
+
+    @property
+    def is_made(self) -> bool:
+        return self.assured >= self.target
+
+
+class Calibration(NamedTuple):
+    """How well scores tell the share of boxes that is right. ``after`` is on held-out images."""
+
+    before: Reliability
+    after: Reliability
 
 
 class Profile(NamedTuple):
@@ -64,30 +101,46 @@ class Profile(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Result:
-    plan: Plan
+class Choice:
+    """Steps that were compared under one objective, and the one that came out."""
+
     objective: Objective
-    #: For running more settings on the same candidates.
-    trials: Trials
-    grid: Grid
     #: The starting config first, then any other baseline, then the search's steps.
     steps: list[Step]
-    #: The search's step with the best fitted score.
+    #: What a user would do without the tuner.
+    baseline: Step
+    #: The simplest step that cannot be told from the best on held-out images.
     best: Step
-    #: How much better than the starting config ``best`` is on held-out images.
+    #: The step to write: ``best``, with a calibration if there is one.
+    chosen: Step
+    #: How much better than ``baseline`` it is on held-out images.
     gain: float
     #: The 95% bootstrap interval of ``gain``.
     interval: tuple[float, float]
-    kept_start: bool
-    before: Profile
-    after: Profile
-    notes: list[str]
+    #: Empty without a precision target.
+    promises: list[Promise]
 
     @property
-    def chosen(self) -> Step:
-        """The best step, or the starting config if that was not beaten."""
-        return self.steps[0] if self.kept_start else self.best
+    def kept_start(self) -> bool:
+        return self.chosen is self.steps[0]
 
     @property
     def test_cfg(self) -> Setting:
         return self.chosen.test_cfg
+
+    def step(self, name: str) -> Step | None:
+        return next((step for step in self.steps if step.name == name), None)
+
+
+@dataclass(frozen=True)
+class Result(Choice):
+    plan: Plan
+    #: For running more settings on the same candidates.
+    trials: Trials
+    grid: Grid
+    before: Profile
+    after: Profile
+    calibration: Calibration | None
+    #: For mAP: thresholds on top of ``test_cfg``.
+    operating_point: Choice | None
+    notes: list[str]

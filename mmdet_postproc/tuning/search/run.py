@@ -1,102 +1,174 @@
-"""Search, validate, and decide whether the starting config was beaten."""
+"""The order of a search: make the steps, let them compete, calibrate, and add thresholds."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Mapping
+
+import numpy as np
 
 from ..plan import Plan
-from ..score.objectives import ByCounts, objective_of
-from ..score.trials import Trials, changed, selects_by_fusion
-from .folds import Folds
-from .methods import search_methods
+from ..score.objectives import F1, LRP, ByCounts, MeanAP, Objective
+from ..score.precision_target import RecallAtPrecision
+from ..score.trials import Setting, Trials, changed
+from . import calibrate
+from .contest import Entry, gain, winner
+from .folds import Fits, Folds
+from .grid import search_grid
+from .methods import expected_settings, search_methods
+from .notes import notes
 from .profiles import profile
-from .result import Grid, Result, Step
-from .thresholds import keeps_method, pooled, search_thresholds
+from .promise import precision_objectives, promises, trustworthy
+from .result import USUAL_THRESHOLD, Choice, Result
+from .thresholds import refine
 
-_CUSTOMARY_THRESHOLD = 0.3
 _TITLES = {
-    'start': 'starting config',
-    'fixed': f'starting config, conf_thr {_CUSTOMARY_THRESHOLD}',
+    'start': '{}',
+    'fixed': f'{{}} at conf_thr {USUAL_THRESHOLD}',
+    'tuned': f'tuned.py at conf_thr {USUAL_THRESHOLD}',
+    'no-margin': 'aiming at the target with no margin',
     'grid': 'best cell of the grid',
     'single': 'best single threshold',
-    'per-class': 'a threshold for each class',
+    'per-class': 'thresholds by class, sharing data',
+    'own': 'thresholds by class, each on its own',
     'caps': 'with max_per_class',
     'refined': 'after climbing from it',
+    'calibrated': 'the winner, calibrated',
 }
-#: Less than this is rounding, not a gain.
-_NOISE = 1e-9
+#: About how often the images are run besides the grid, for thresholds and for a calibration.
+_THRESHOLD_PASSES, _CALIBRATION_PASSES = 20, 10
+
+
+def expected_passes(trials: Trials, plan: Plan) -> int:
+    """About how often ``search`` will call ``trials.after_pass``."""
+    grid = expected_settings(trials, plan) if plan.objective == 'map' else len(plan.nms_iou)
+    return grid + _THRESHOLD_PASSES + _CALIBRATION_PASSES * plan.calibrates(trials.finished)
 
 
 def search(trials: Trials, plan: Plan | None = None) -> Result:
     """Find the best setting for the stored candidates. It runs no network and writes nothing."""
     plan = plan or Plan()
-    objective, folds = objective_of(plan), Folds(trials, plan.folds, plan.seed)
-    everything, baselines = folds.training[-1], {'start': trials.start}
-    if isinstance(objective, ByCounts):
-        grid, searched = search_thresholds(trials, objective, plan, folds)
-        baselines['fixed'] = changed(trials.start, conf_thr=_CUSTOMARY_THRESHOLD)
-    else:
-        grid, searched = search_methods(trials, objective, plan, folds)
-    fits = {**{name: [own] * len(folds.training) for name, own in baselines.items()}, **searched}
-
-    start = trials.outcome(trials.start, objective.coco)
-    steps, merits, gains = {}, {}, {}
-    for name, settings in fits.items():
-        fitted = trials.outcome(settings[-1], objective.coco)
-        held_out = fitted if name in baselines else folds.held_out(settings, objective)
-        merits[name] = objective.scorer(trials, fitted)(everything)[0]
-        gains[name] = folds.gain(objective, held_out, start)(everything)
-        scores = map(objective.shown, (merits[name], merits['start'] + gains[name]))
-        figures = pooled(trials.counts(held_out))
-        steps[name] = Step(name, _TITLES[name], settings[-1], next(scores), next(scores), figures)
-
-    best = max(searched, key=merits.__getitem__)
-    interval = folds.interval(folds.gain(objective, folds.held_out(fits[best], objective), start))
-    kept_start = min(merits[best] - merits['start'], gains[best]) < _NOISE
-    before = profile(trials, trials.start)
-    notes = list(_notes(trials, plan, grid))
-    if merits[best] < 0:
-        notes.append(f'No setting reaches the precision {plan.precision:g}.')
-    elif merits['start'] + gains[best] < 0:
-        notes.append(
-            f'On held-out images the precision is {steps[best].held_out_pooled["precision"]:.3f}, '
-            'short of the target, and the score is that shortfall. Ask for more to have a margin.'
-        )
-    if not kept_start and objective.coco:
-        notes.append('Scores may be on another scale now: choose anew any threshold set on them.')
-    if not kept_start and interval[0] <= 0:
-        notes.append('The interval of the gain includes 0: more images would make it surer.')
-    return Result(
-        plan,
-        objective,
-        trials,
-        grid,
-        list(steps.values()),
-        steps[best],
-        gains[best],
-        interval,
-        kept_start,
-        before,
-        before if kept_start else profile(trials, steps[best].test_cfg),
-        notes,
-    )
-
-
-def _notes(trials: Trials, plan: Plan, grid: Grid) -> Iterator[str]:
-    if grid.edges:
-        yield (
-            f'The best cell lies on an edge of the grid ({", ".join(grid.edges)}): '
-            'a better one may lie beyond it.'
-        )
+    folds, objective = Folds(trials, plan.folds, plan.seed), MeanAP()
     if plan.objective == 'map':
-        if selects_by_fusion(trials.options):
-            yield 'The fusion stays as it is, because this head selects candidates by fused score.'
-        return
-    if not keeps_method(trials):
-        yield "The starting config's suppression has no IoU threshold, so the grid uses hard NMS."
-    rare = int((trials.objects() < plan.min_objects).sum())
-    if rare and plan.refine in ('per-class', 'caps'):
-        yield (
-            f'Classes with fewer than {plan.min_objects} objects keep the global threshold: '
-            f'{rare} of {trials.classes}.'
+        grid, steps = search_methods(trials, objective, plan, folds)
+        contest = _Contest(trials, objective, folds, dict(start=folds.fixed(trials.start)), steps)
+    else:
+        objectives = _threshold_objectives(trials, plan, trials.base)
+        grid, cells = search_grid(trials, objectives[0], plan, folds)
+        contest = _threshold_contest(trials, plan, folds, objectives, 'grid', cells)
+
+    calibration = operating_point = None
+    if plan.calibrates(trials.finished) and not _would_hide_boxes(
+        trials, plan, folds, contest.best
+    ):
+        contest.replace_winner('calibrated', calibrate.calibrated(trials, folds, contest.best.fits))
+        calibration = calibrate.measured(trials, folds, contest.chosen.fits)
+    if plan.objective == 'map':
+        operating_point = _operating_point(trials, plan, folds, contest.chosen.fits)
+
+    choice, before = contest.choice(), profile(trials, trials.start)
+    result = Result(
+        **vars(choice),
+        plan=plan,
+        trials=trials,
+        grid=grid,
+        before=before,
+        after=before if choice.kept_start else profile(trials, choice.test_cfg),
+        calibration=calibration,
+        operating_point=operating_point,
+        notes=[],
+    )
+    result.notes.extend(notes(result))
+    return result
+
+
+class _Contest:
+    """``baselines`` are what the gain is measured from, and ``steps`` go from simple to complex.
+
+    Entries of a name in ``onlookers`` are shown, and cannot win.
+    """
+
+    def __init__(
+        self,
+        trials: Trials,
+        objective: Objective,
+        folds: Folds,
+        baselines: Mapping[str, Fits],
+        steps: Mapping[str, Fits],
+        onlookers: tuple[str, ...] = (),
+    ) -> None:
+        self._trials, self._objective, self._folds = trials, objective, folds
+        self._entries = [self._entry(*each) for each in {**baselines, **steps}.items()]
+        self._baseline = self._entries[len(baselines) - 1]
+        rivals = [entry for entry in self._entries if entry.name not in onlookers]
+        if isinstance(objective, RecallAtPrecision):
+            rivals = trustworthy(objective, rivals)
+        # A climb ends at a setting with the same keys as the grid's, which is thus no simpler.
+        if 'refined' in steps:
+            rivals.insert(1, rivals.pop())
+        self.best = self.chosen = winner(rivals)
+
+    def _entry(self, name: str, fits: Fits) -> Entry:
+        return Entry(self._trials, self._objective, self._folds, name, fits)
+
+    def replace_winner(self, name: str, fits: Fits) -> None:
+        self.chosen = self._entry(name, fits)
+        self._entries.append(self.chosen)
+
+    def choice(self) -> Choice:
+        start = 'results as given' if self._trials.finished else 'starting config'
+        steps = {e: e.step(_TITLES[e.name].format(start), self._baseline) for e in self._entries}
+        kept = []
+        if isinstance(self._objective, RecallAtPrecision):
+            kept = list(promises(self._objective, self.chosen, self._trials.class_names))
+        return Choice(
+            self._objective,
+            list(steps.values()),
+            steps[self._baseline],
+            steps[self.best],
+            steps[self.chosen],
+            *gain(self.chosen, self._baseline),
+            kept,
         )
+
+
+def _would_hide_boxes(trials: Trials, plan: Plan, folds: Folds, best: Entry) -> bool:
+    """Whether a search for mAP kept the start, and calibrating that would do worse at 0.3."""
+    if plan.objective != 'map' or best.name != 'start' or plan.calibrate:
+        return False
+    judged, seen = trials.outcome(changed(trials.start, conf_thr=None)).judged(), folds.training[-1]
+    before, after = (calibrate.usual_f1(trials, judged, seen, flag) for flag in (False, True))
+    return after <= before
+
+
+def _threshold_objectives(trials: Trials, plan: Plan, setting: Setting) -> tuple[ByCounts, ...]:
+    """The objective and, for a precision target, the same without a margin."""
+    if plan.threshold_objective == 'recall-at-precision':
+        return precision_objectives(trials, plan, setting)
+    return (F1() if plan.threshold_objective == 'f1' else LRP(),)
+
+
+def _threshold_contest(
+    trials: Trials,
+    plan: Plan,
+    folds: Folds,
+    objectives: tuple[ByCounts, ...],
+    name: str,
+    first: Fits,
+) -> _Contest:
+    """Between the first step, its refinements, and what a user would do without the tuner."""
+    baselines = dict(start=folds.fixed(trials.start))
+    if np.isinf(trials.options.stages.limits.conf_thr).all():
+        baselines['fixed'] = folds.fixed(changed(trials.start, conf_thr=USUAL_THRESHOLD))
+    steps = {name: first, **refine(trials, objectives[0], plan, folds, first)}
+    if len(objectives) > 1 and plan.refine != 'grid':
+        reckless = refine(trials, objectives[1], plan, folds, first)
+        steps = {'no-margin': reckless['own' if plan.each_class else 'single'], **steps}
+    # An operating point must lie on top of tuned.py, so there the baselines cannot win.
+    onlookers = ('no-margin', *(baselines if name == 'tuned' else ()))
+    return _Contest(trials, objectives[0], folds, baselines, steps, onlookers)
+
+
+def _operating_point(trials: Trials, plan: Plan, folds: Folds, fits: Fits) -> Choice:
+    objectives = _threshold_objectives(trials, plan, changed(fits[-1], conf_thr=None))
+    usual = [changed(setting, conf_thr=USUAL_THRESHOLD) for setting in fits]
+    return _threshold_contest(trials, plan, folds, objectives, 'tuned', usual).choice()

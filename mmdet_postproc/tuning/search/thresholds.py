@@ -1,4 +1,4 @@
-"""The search for F1, LRP and recall at a precision: a grid, and then exact thresholds."""
+"""From one threshold to one for each class, and caps: the steps that follow the grid."""
 
 from __future__ import annotations
 
@@ -10,124 +10,69 @@ import numpy as np
 from ...core.options import values
 from ...core.options.settings import UNLIMITED
 from ..plan import REFINEMENTS, Plan
-from ..score.kernels import FP, OBJECTS, TP
-from ..score.objectives import ByCounts, f1, precision, recall
-from ..score.trials import Setting, Trials, changed
-from .cuts import Cuts
-from .folds import Folds
-from .result import Axis, Cell, Grid
+from ..score.objectives import ByCounts
+from ..score.precision_target import RecallAtPrecision
+from ..score.trials import Outcome, Setting, Trials, changed
+from .folds import Fits, Folds
+from .ranked import RankedDetections
 
 
-def search_thresholds(
-    trials: Trials, objective: ByCounts, plan: Plan, folds: Folds
-) -> tuple[Grid, dict[str, list[Setting]]]:
-    """The grid, and for each step the setting of each fit."""
-    grid, best = search_grid(trials, objective, plan, folds)
-    names = REFINEMENTS[: REFINEMENTS.index(plan.refine) + 1]
-    fits = [[grid.cells[index].test_cfg] for index in best]
-    for iou in sorted({grid.cells[index].fields['nms_iou'] for index in best if len(names) > 1}):
-        base = changed(trials.start, nms_at(trials, iou), conf_thr=None)
-        outcome = trials.outcome(base)
-        ranked = outcome.take(np.lexsort((-outcome.scores, outcome.labels)))
-        for fit, index, weights in zip(fits, best, folds.training):
-            cell = grid.cells[index].fields
-            if cell['nms_iou'] == iou:
-                cuts = Cuts(trials, objective, ranked, weights)
-                refined = _refined(trials, base, cuts, cell['conf_thr'], plan.min_objects)
-                fit.extend(setting for _, setting in zip(names[1:], refined))
-    return grid, dict(zip(names, map(list, zip(*fits))))
+def refine(
+    trials: Trials, objective: ByCounts, plan: Plan, folds: Folds, starts: Fits
+) -> dict[str, Fits]:
+    """Each step's settings. ``starts`` have one ``conf_thr`` for all classes."""
+    if plan.refine == 'grid':
+        return {}
+    fits: list[dict[str, Setting]] = [{} for _ in starts]
+    for base, outcome, users in folds.each_distinct([changed(s, conf_thr=None) for s in starts]):
+        outcome = by_class_and_score(outcome)
+        for fit in users:
+            ranked = RankedDetections(trials, objective, outcome, folds.training[fit])
+            conf_thr = starts[fit]['postproc']['conf_thr']
+            fits[fit].update(refinements(trials, plan, base, ranked, conf_thr))
+    return {name: [fit[name] for fit in fits] for name in fits[0]}
 
 
-def search_grid(
-    trials: Trials, objective: ByCounts, plan: Plan, folds: Folds
-) -> tuple[Grid, list[int]]:
-    """Every cell, and the index of each fit's best. The pipeline runs once for each NMS IoU."""
-    cells, merits = [], []
-    for iou in plan.nms_iou:
-        base = changed(trials.start, nms_at(trials, iou), conf_thr=plan.conf_thr[0])
-        outcome = trials.outcome(base)
-        by_fit = [trials.counts_from(plan.conf_thr, outcome, seen) for seen in folds.training]
-        merits.append([objective.merit(counts) for counts in by_fit])
-        for conf_thr, counts, merit in zip(plan.conf_thr, by_fit[-1], merits[-1][-1]):
-            cells.append(
-                Cell(
-                    changed(base, conf_thr=conf_thr),
-                    float(objective.shown(merit)),
-                    objective.shown(objective.of_class(counts)),
-                    dict(conf_thr=conf_thr, nms_iou=iou, **pooled(counts)),
-                )
-            )
-
-    # Of equal cells the most central wins, so that a plateau is not taken for an edge.
-    axes = plan.nms_iou, plan.conf_thr
-    off_centre = np.add.outer(*(abs(np.arange(len(a)) - (len(a) - 1) / 2) for a in axes)).ravel()
-    best = [int(np.lexsort((off_centre, -fit.ravel()))[0]) for fit in np.swapaxes(merits, 0, 1)]
-    chosen = cells[best[-1]].fields
-    edges = [
-        f'{name}={chosen[name]:g}'
-        for name, axis in (('conf_thr', plan.conf_thr), ('nms_iou', plan.nms_iou))
-        if len(axis) > 1 and chosen[name] in (axis[0], axis[-1])
-    ]
-    rows, columns = ([f'{value:g}' for value in axis] for axis in axes)
-    return Grid(Axis('NMS IoU', rows), Axis('conf_thr', columns), cells, best[-1], edges), best
+def by_class_and_score(outcome: Outcome) -> Outcome:
+    return outcome.take(np.lexsort((-outcome.scores, outcome.labels)))
 
 
-def pooled(counts: np.ndarray) -> dict[str, Any]:
-    """The figures of all classes together, from (classes, 4) counts."""
-    total = counts.sum(0)
-    return dict(
-        tp=int(total[TP]),
-        fp=int(total[FP]),
-        fn=int(total[OBJECTS] - total[TP]),
-        precision=float(precision(total)),
-        recall=float(recall(total)),
-        pooled_f1=float(f1(total)),
-    )
+def refinements(
+    trials: Trials, plan: Plan, base: Setting, ranked: RankedDetections, conf_thr: float
+) -> Iterator[tuple[str, Setting]]:
+    """The name and the setting of each step, for one fit."""
+    wanted = REFINEMENTS[: REFINEMENTS.index(plan.refine) + 1]
+    single = ranked.best_single(conf_thr)
+    yield 'single', changed(base, conf_thr=single)
+    if 'per-class' not in wanted:
+        return
 
+    thresholds = [single] * trials.classes
+    if not isinstance(ranked.objective, RecallAtPrecision):
+        thresholds = ranked.break_even(single)
+        yield 'per-class', _with_tables(trials, base, conf_thr=thresholds)
+    # Counted on all images, so that the folds try out the classes that the last fit will free.
+    free = trials.objects() >= (0 if plan.each_class else plan.min_objects)
+    thresholds = ranked.best_per_class(thresholds, [UNLIMITED] * trials.classes, free)
+    setting = _with_tables(trials, base, conf_thr=thresholds)
+    yield 'own', setting
+    if 'caps' not in wanted:
+        return
 
-def keeps_method(trials: Trials) -> bool:
-    """Whether the starting config's suppression has an IoU threshold for the grid to vary."""
-    method = trials.options.stages.suppression
-    if method is None or 'iou_threshold' not in method.params:
-        return False
-    return not (method.type == 'soft_nms' and method.params['method'] == 'gaussian')
-
-
-def nms_at(trials: Trials, iou: float) -> dict[str, Any]:
-    if not keeps_method(trials):
-        return other_method(trials, type='nms', iou_threshold=iou)
-    own = values.section('nms', trials.start['nms'])
-    own.pop('iou_thr', None)
-    return {**own, 'iou_threshold': iou}
-
-
-def other_method(trials: Trials, **nms: Any) -> dict[str, Any]:
-    """An ``nms`` with those of the starting config's keys that every method shares."""
-    own = values.section('nms', trials.start.get('nms'))
-    return {**nms, **{key: own[key] for key in ('class_agnostic', 'max_num') if key in own}}
-
-
-def _refined(
-    trials: Trials, base: Setting, cuts: Cuts, conf_thr: float, min_objects: int
-) -> Iterator[Setting]:
-    """The setting after each step that follows the grid."""
-    single = cuts.single(conf_thr)
-    yield changed(base, conf_thr=single)
-
-    free = cuts.objects >= min_objects
-    thresholds = cuts.thresholds([single] * trials.classes, [UNLIMITED] * trials.classes, free)
-    setting = changed(base, conf_thr=_shortest(thresholds))
-    yield setting
-
-    caps = cuts.caps(thresholds, free)
+    caps = ranked.best_caps(thresholds, free)
     if min(caps) < UNLIMITED:
-        thresholds = cuts.thresholds(thresholds, caps, free)
+        thresholds = ranked.best_per_class(thresholds, caps, free)
         own = trials.options.stages.limits.max_per_class
         caps = np.minimum(caps, own).tolist() if len(own) else caps
         limits = [-1 if cap == UNLIMITED else cap for cap in caps]
-        setting = changed(base, conf_thr=_shortest(thresholds), max_per_class=_shortest(limits))
-    yield setting
+        setting = _with_tables(trials, base, conf_thr=thresholds, max_per_class=limits)
+    yield 'caps', setting
 
 
-def _shortest(per_class: Sequence[Any]) -> Any:
-    return per_class[0] if len(set(per_class)) == 1 else list(per_class)
+def _with_tables(trials: Trials, base: Setting, **tables: Sequence[Any]) -> Setting:
+    """A value for each class comes with the names, so that ``check`` can tell a wrong order."""
+    short = {key: own[0] if len(set(own)) == 1 else list(own) for key, own in tables.items()}
+    has_names = values.section('postproc', base.get('postproc')).get('class_names') is not None
+    if any(isinstance(own, list) for own in short.values()) and not has_names:
+        short['class_names'] = list(trials.class_names)
+    return changed(base, **short)

@@ -1,4 +1,4 @@
-"""The best ``conf_thr`` and ``max_per_class``, read exactly from the sorted scores."""
+"""``conf_thr`` and ``max_per_class``, read from the sorted scores."""
 
 from __future__ import annotations
 
@@ -6,21 +6,26 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ...calibration import ScoreMap
 from ...core.options.settings import UNLIMITED
 from ..score.kernels import ERROR, FP, OBJECTS, TP
-from ..score.objectives import ByCounts
+from ..score.objectives import ByCounts, tightness
 from ..score.trials import Outcome, Trials
+from .calibrate import fitted_points
+
+#: A class's score is blended with the mean score, which counts as this many objects.
+_BORROWED_OBJECTS = 10
 
 
-class Cuts:
+class RankedDetections:
     """The detections of some images under no ``conf_thr``, and the ways to cut them."""
 
     def __init__(
         self, trials: Trials, objective: ByCounts, ranked: Outcome, weights: np.ndarray
     ) -> None:
         """``ranked`` is sorted by class and then by falling score. ``weights`` are 0 or 1."""
-        self._objective, self.objects = objective, trials.objects(weights)
-        ranked = ranked.take((weights[ranked.images] > 0) & (ranked.ious >= 0))
+        self.objective, self.objects = objective, trials.objects(weights)
+        self._all = ranked = ranked.judged(weights)
         bounds = np.searchsorted(ranked.labels, np.arange(1, trials.classes))
         fields = (np.split(field, bounds) for field in (ranked.scores, ranked.ious, ranked.ranks))
         self._classes = list(zip(*fields, self.objects))
@@ -31,19 +36,44 @@ class Cuts:
         self._most_in_an_image = np.zeros(trials.classes, np.int64)
         np.maximum.at(self._most_in_an_image, places % trials.classes, counts)
 
-    def single(self, current: float) -> float:
+    def best_single(self, current: float) -> float:
         """The best threshold for all classes."""
-        terms = [self._objective.terms(_running(ious, n)) for _, ious, _, n in self._classes]
+        terms = [self.objective.terms(_running(ious, n)) for _, ious, _, n in self._classes]
         scores = np.concatenate([scores for scores, *_ in self._classes])
         order = np.argsort(-scores, kind='stable')
         added = np.concatenate([np.diff(each, axis=0) for each in terms])[order]
         sums = np.concatenate(([sum(each[0] for each in terms)], added)).cumsum(0)
         scores = scores[order]
         lengths = np.r_[np.count_nonzero(scores >= np.float32(current)), _separable(scores)]
-        best = self._objective.of_sums(sums[lengths]).argmax()
+        best = self.objective.of_sums(sums[lengths]).argmax()
         return _threshold(scores, lengths[best]) if best else current
 
-    def thresholds(
+    def break_even(self, single: float) -> list[float]:
+        """For each class, the score from which a box is expected to raise that class's merit.
+
+        For F1 that is where the chance of being right is half the class's F1 (Lipton et al., 2014).
+        The chance is learnt from all classes together, so a class needs data only for its merit
+        at the ``single`` threshold, and borrows even that from the others.
+        """
+        scores, ious = self._all.scores, self._all.ious
+        if len(scores) == 0:
+            return [single] * len(self._classes)
+        counts = np.array(
+            [
+                _running(own_ious[own >= np.float32(single)], objects)[-1]
+                for own, own_ious, _, objects in self._classes
+            ]
+        )
+        total = self.objects * self.objective.of_class(counts)
+        total += _BORROWED_OBJECTS * self.objective.merit(counts)
+        merits = total / (self.objects + _BORROWED_OBJECTS)
+
+        maps = [ScoreMap(fitted_points(scores, share)) for share in (ious > 0, tightness(ious))]
+        tried = np.unique(np.r_[np.linspace(0, 1, 201), maps[0].old, maps[1].old])
+        marginal = self.objective.marginal(*(each(tried) for each in maps))
+        return [float(f'{value:.3g}') for value in np.interp(merits, marginal, tried)]
+
+    def best_per_class(
         self, current: Sequence[float], caps: Sequence[int], free: np.ndarray
     ) -> list[float]:
         """The best threshold for each ``free`` class, under these caps."""
@@ -57,10 +87,10 @@ class Cuts:
             cuts.append((scores, lengths))
         return [
             _threshold(scores, lengths[row]) if row else own
-            for own, (scores, lengths), row in zip(current, cuts, self._objective.choose(offers))
+            for own, (scores, lengths), row in zip(current, cuts, self.objective.choose(offers))
         ]
 
-    def caps(self, thresholds: Sequence[float], free: np.ndarray) -> list[int]:
+    def best_caps(self, thresholds: Sequence[float], free: np.ndarray) -> list[int]:
         """The best cap for each ``free`` class. None is below the most objects seen in an image."""
         offers, caps = [], []
         for label, (scores, ious, ranks, objects) in enumerate(self._classes):
@@ -71,7 +101,7 @@ class Cuts:
             tried = np.r_[UNLIMITED, np.arange(highest, self._most_in_an_image[label] - 1, -1)]
             offers.append(_running(ious, objects)[np.searchsorted(ranks, tried)])
             caps.append(tried)
-        return [int(tried[row]) for tried, row in zip(caps, self._objective.choose(offers))]
+        return [int(tried[row]) for tried, row in zip(caps, self.objective.choose(offers))]
 
 
 def _running(ious: np.ndarray, objects: float) -> np.ndarray:

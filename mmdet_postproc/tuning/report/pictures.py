@@ -1,0 +1,98 @@
+"""A few of the user's images, with the boxes that are found, missed and wrong."""
+
+from __future__ import annotations
+
+import base64
+import io
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ...core import pipeline
+from ...runtime.common import OBJECT
+from ..collect.shards import Image, Shard
+from ..score.trials import Setting, Trials
+from ..search.result import Choice
+
+_SIDE = 640
+#: With more, a picture shows nothing and the page grows.
+_MOST_BOXES = 300
+
+
+class Box(NamedTuple):
+    kind: str  # 'found', 'wrong' or 'missed'
+    label: str
+    x: float
+    y: float
+    width: float
+    height: float
+
+
+class Panel(NamedTuple):
+    counts: dict[str, int]
+    boxes: list[Box]
+
+
+class Picture(NamedTuple):
+    why: str
+    name: str
+    #: A JPEG as a data URI, or None where the file cannot be read.
+    uri: str | None
+    size: tuple[float, float]
+    before: Panel
+    after: Panel
+
+
+def pictures(trials: Trials, choice: Choice, paths: Sequence[str]) -> list[Picture]:
+    """The image that gains most, a typical one, and the one that gains least."""
+    images = np.unique(trials.object_images)
+    change = (choice.chosen.mistakes - choice.baseline.mistakes)[images]
+    ranked = images[np.argsort(change, kind='stable')]
+    picks = ranked[[0, len(ranked) // 2, -1]]
+    result = []
+    for why, index in zip(('Gains most', 'Typical', 'Gains least'), picks):
+        image, steps = trials.store.image(index), (choice.baseline, choice.chosen)
+        before, after = (_panel(trials, image, step.test_cfg) for step in steps)
+        ends = [(box.x + box.width, box.y + box.height) for box in (*before.boxes, *after.boxes)]
+        uri, size = _photo(paths[index]) or (None, tuple(np.max([(1, 1), *ends], 0)))
+        result.append(Picture(why, os.path.basename(paths[index]), uri, size, before, after))
+    return result
+
+
+def _panel(trials: Trials, image: Image, setting: Setting) -> Panel:
+    found, truth = pipeline.run(image.candidates, trials.stages(setting)), image.truth
+    outcome, is_found = trials.match(Shard.of(0, [image]), [found])
+    names, missed = trials.class_names, ~is_found & (truth.kinds == OBJECT)
+    boxes = [
+        Box('missed', names[label], *box)
+        for box, label in zip(truth.boxes[missed].tolist(), truth.labels[missed])
+    ]
+    for (x1, y1, x2, y2), score, label, iou in zip(found.boxes.tolist(), *found[1:3], outcome.ious):
+        if iou >= 0:
+            kind = 'found' if iou > 0 else 'wrong'
+            boxes.append(Box(kind, f'{names[label]} {score:.2f}', x1, y1, x2 - x1, y2 - y1))
+    kinds = [box.kind for box in boxes]
+    counts = {kind: kinds.count(kind) for kind in ('found', 'missed', 'wrong')}
+    return Panel(counts, boxes[:_MOST_BOXES])
+
+
+def _photo(path: str) -> tuple[str, tuple[float, float]] | None:
+    """A small copy, and the size of the original, turned upright as mmcv turns it."""
+    from PIL import Image, ImageOps
+
+    content = io.BytesIO()
+    try:
+        with Image.open(path) as file:
+            photo = ImageOps.exif_transpose(file)
+            if photo.mode in ('I', 'I;16', 'I;16B', 'F'):  # converting would clip them to white
+                levels = np.asarray(photo, np.float32)
+                photo = Image.fromarray((255 * levels / max(levels.max(), 1e-9)).astype(np.uint8))
+            photo = photo.convert('RGB')
+    except (OSError, ValueError, Image.DecompressionBombError):
+        return None
+    size = photo.size
+    photo.thumbnail((_SIDE, _SIDE))
+    photo.save(content, 'JPEG', quality=80)
+    return 'data:image/jpeg;base64,' + base64.b64encode(content.getvalue()).decode(), size

@@ -1,0 +1,148 @@
+"""A result in plain sentences, for the terminal and the top of the page."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from ...core.options import Stages, Suppression
+from ...core.options.settings import UNLIMITED
+from ..score.objectives import f1, ratio
+from ..score.trials import Trials
+from ..search.result import USUAL_THRESHOLD, Choice, Promise, Result, Step
+
+_MOST_NAMED = 6
+_METHODS = dict(nms='NMS', soft_nms='Soft-NMS', matrix_nms='Matrix NMS', wbf='WBF')
+
+
+def outline(result: Result) -> Iterator[tuple[str, list[str]]]:
+    """For each config that is written: its name, what it sets, and what that brings."""
+    trials, point = result.trials, result.operating_point
+    start, tuned = trials.stages(trials.start), trials.stages(result.test_cfg)
+    sentences = [_settings(trials, start, tuned), *_verdict(result)]
+    if result.calibration is not None:
+        before, after = (bins.error for bins in result.calibration)
+        sentences.append(
+            'A score now tells what share of such boxes is right: on held-out images it is off by '
+            f'{after:.3f} on average, against {before:.3f} before (the calibration error).'
+        )
+    if point is not None:
+        usual = (point.baseline, point.step('tuned'))
+        before, after = (_mean_f1(step) for step in usual if step is not None)
+        sentences.append(
+            f'Cut at {USUAL_THRESHOLD}, it has a held-out F1 of {after:.3f}, against {before:.3f} '
+            f'for the {point.baseline.title}.'
+        )
+    yield 'tuned.py', sentences
+    if point is not None:
+        added = _settings(trials, tuned, trials.stages(point.test_cfg), 'Adds to tuned.py')
+        yield 'operating_point.py', [added, *_verdict(point)]
+
+
+def _mean_f1(step: Step) -> float:
+    counts = step.held_out_counts
+    return float(ratio(f1(counts).sum(), np.count_nonzero(counts[:, -1])))
+
+
+def _verdict(choice: Choice) -> Iterator[str]:
+    chosen, baseline, (low, high) = choice.chosen, choice.baseline, choice.interval
+    if choice.promises:
+        yield from _promises(choice.promises)
+        yield (
+            f'On held-out images it has {_pair(chosen)}, against {_pair(baseline)} for the '
+            f'{baseline.title}.'
+        )
+        bare = choice.step('no-margin')
+        if bare is not None and bare.held_out > chosen.held_out:
+            yield (
+                f'The margin for chance costs {bare.held_out - chosen.held_out:.3f} of recall: '
+                f'without it there is {_pair(bare)}.'
+            )
+    elif choice.best is baseline:
+        yield (
+            f'On held-out images nothing clearly beats the {baseline.title}, whose '
+            f'{choice.objective.title} is {baseline.held_out:.4f}.'
+        )
+    else:
+        yield (
+            f'On held-out images its {choice.objective.title} is {chosen.held_out:.4f}, against '
+            f'{baseline.held_out:.4f} for the {baseline.title}: a gain of {choice.gain:+.4f} '
+            f'(95% interval {low:+.4f} to {high:+.4f}).'
+        )
+
+
+def _pair(step: Step) -> str:
+    return 'precision {precision:.3f} at recall {recall:.3f}'.format(**step.held_out_pooled)
+
+
+def _promises(promises: Sequence[Promise]) -> Iterator[str]:
+    made = [each for each in promises if each.is_made]
+    open_ = sorted((each for each in promises if not each.is_made), key=lambda p: -p.objects)
+    if made:
+        targets = [f'{each.target:g} for {_whom(each)}' for each in made]
+        yield f'Promised on new images: a precision of at least {_some(targets)}.'
+    if open_:
+        targets = [f'{p.target:g} for {_whom(p)} (only {p.assured:.2f} is sure)' for p in open_]
+        yield (
+            f'Cannot promise a precision of {_some(targets)}: the data is too small, or the '
+            'detector does not reach it. The surest threshold is used instead. More labelled '
+            'images narrow the margin.'
+        )
+
+
+def _whom(promise: Promise) -> str:
+    return 'all classes together' if promise.class_name is None else promise.class_name
+
+
+def _some(items: Sequence[str]) -> str:
+    rest = len(items) - _MOST_NAMED
+    return ', '.join(items[:_MOST_NAMED]) + f' and {rest} more classes' * (rest > 0)
+
+
+def _settings(trials: Trials, before: Stages, after: Stages, verb: str = 'Chosen') -> str:
+    """The stages that differ."""
+    old, new = (dict(_stages(trials, stages)) for stages in (before, after))
+    parts = [new.get(key, f'no {key}') for key in {**new, **old} if old.get(key) != new.get(key)]
+    return f'{verb}: {"; ".join(parts) or "no change"}.'
+
+
+def _stages(trials: Trials, stages: Stages) -> Iterator[tuple[str, str]]:
+    if stages.max_candidates != UNLIMITED:
+        yield 'max_candidates', f'only the best {stages.max_candidates:,} candidates of an image'
+    if stages.fusion.exponents is not None:
+        a, b = stages.fusion.exponents
+        yield 'fusion', f'scores from cls^{a:g}' + f' * factor^{b:g}' * (b != 0)
+    if stages.consensus:
+        yield 'consensus', f'consensus {stages.consensus:g}, which favours boxes that many agree on'
+    if stages.suppression is not None:
+        yield 'suppression', _method(stages.suppression)
+    if stages.voting is not None:
+        method, iou = stages.voting
+        yield 'voting', 'PAA box voting' if method == 'paa' else f'box voting from IoU {iou:g}'
+    if stages.calibration is not None:
+        yield 'calibration', f'a calibration of {len(stages.calibration.old) - 2} points'
+    conf_thr, caps, _ = stages.limits
+    if np.isfinite(conf_thr).any():
+        yield 'conf_thr', f'keep scores from {_by_class(trials, conf_thr)}'
+    if len(caps):
+        yield 'max_per_class', f'boxes an image at most {_by_class(trials, caps)}'
+
+
+def _method(method: Suppression) -> str:
+    name, params = _METHODS.get(method.type, method.type), method.params
+    if method.type == 'soft_nms':
+        name = f'{params["method"]} {name}'.replace('gaussian', 'Gaussian')
+    if method.type == 'matrix_nms' or params.get('method') == 'gaussian':
+        return f'{name} with sigma {params["sigma"]:g}'
+    ious = np.ravel(params.get('iou_threshold', ()))
+    return f'{name} at IoU {ious[0]:g}' if len(ious) == 1 else name
+
+
+def _by_class(trials: Trials, table: np.ndarray) -> str:
+    """The commonest classes first."""
+    if len(set(table.tolist())) == 1:
+        return f'{table[0]:.4g}'
+    labels = np.argsort(-trials.objects(), kind='stable')
+    limited = labels[np.isfinite(table[labels]) & (table[labels] != UNLIMITED)]
+    return _some([f'{table[label]:.4g} for {trials.class_names[label]}' for label in limited])

@@ -1,0 +1,50 @@
+"""How mAP and AP50 are counted, so that they equal what the config's evaluator prints."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...errors import InputError
+
+#: The IoU from which a detection has found an object, except for mAP.
+MATCH_IOU = 0.5
+_MOST_LEVELS = 16  # a bit each
+_USUAL_MAX_BOXES = 100
+
+
+class CocoRules(NamedTuple):
+    """The defaults are pycocotools'."""
+
+    ious: tuple[float, ...] = tuple(np.linspace(0.5, 0.95, 10).tolist())
+    #: How many of the boxes of one class in one image count for mAP, and for AP50.
+    max_boxes: int = _USUAL_MAX_BOXES
+    max_boxes_ap50: int = _USUAL_MAX_BOXES
+
+    @classmethod
+    def of_mmdet(cls, options: Mapping[str, Any]) -> CocoRules:
+        """From the options of mmdet's COCO metric.
+
+        pycocotools counts AP50 up to the last of ``proposal_nums``, and mAP up to 100. Without
+        100 among them it has no mAP, and the last serves here for both.
+        """
+        limits = sorted(options.get('proposal_nums') or (100, 300, 1000))
+        most = _USUAL_MAX_BOXES if _USUAL_MAX_BOXES in limits else limits[-1]
+        given = options.get('iou_thrs')
+        ious = cls().ious if given is None else tuple(np.ravel(given).tolist())
+        rules = cls(ious, most, limits[-1])
+        if len(rules.levels) > _MOST_LEVELS:
+            raise InputError(f"tune takes at most {_MOST_LEVELS - 1} of the evaluator's iou_thrs")
+        return rules
+
+    @property
+    def levels(self) -> np.ndarray:
+        """The IoU levels to match at: ``MATCH_IOU``, and then mAP's others."""
+        return np.array([MATCH_IOU, *(iou for iou in self.ious if iou != MATCH_IOU)])
+
+    @property
+    def map_levels(self) -> range:
+        """Which of ``levels`` count for mAP."""
+        return range(int(MATCH_IOU not in self.ious), len(self.levels))

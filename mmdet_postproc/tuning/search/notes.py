@@ -1,0 +1,44 @@
+"""What a user should know beside a result's figures."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..score.trials import selects_by_fusion
+from .grid import keeps_method
+from .result import Result
+
+
+def notes(result: Result) -> Iterator[str]:
+    trials, is_map = result.trials, result.plan.objective == 'map'
+    if result.grid.edges and result.best is not result.baseline:
+        yield (
+            f'The best cell lies on an edge of the grid ({", ".join(result.grid.edges)}): '
+            'a better one may lie beyond it.'
+        )
+    if is_map and selects_by_fusion(trials.options):
+        yield 'The fusion stays as it is, because this head selects candidates by fused score.'
+    if not (is_map or keeps_method(trials) or trials.options.stages.suppression is None):
+        yield "The starting config's suppression has no IoU threshold, so the grid uses hard NMS."
+    if is_map and result.calibration is None and not result.kept_start:
+        yield 'Scores may be on another scale now: choose anew any threshold set on them.'
+    if result.best is not result.baseline and result.interval[0] <= 0 and not result.promises:
+        yield 'The interval of the gain includes 0: more images would make it surer.'
+    yield from _crowding(result)
+
+
+def _crowding(result: Result) -> Iterator[str]:
+    trials, limit = result.trials, result.trials.rules.max_boxes
+    places = trials.object_images.astype(np.int64) * trials.classes + trials.object_labels
+    most = np.unique(places, return_counts=True)[1].max()
+    if most > limit:
+        yield (
+            f'An image has {most} objects of one class, but COCO counts only the best {limit} '
+            f'boxes of a class in an image for mAP, and {trials.rules.max_boxes_ap50} for AP50.'
+        )
+    cap = trials.options.stages.limits.max_per_img
+    crowded = np.count_nonzero(np.bincount(trials.object_images) > cap)
+    if crowded:
+        yield f'{crowded} images have more objects than max_per_img={cap} lets through: raise it.'
