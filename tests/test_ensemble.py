@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +16,9 @@ from hypothesis import strategies as st
 from mmdet_postproc import ops
 from mmdet_postproc.cli import main
 from mmdet_postproc.coco_files import entries
+from mmdet_postproc.ensemble import fit
+
+pytestmark = pytest.mark.one_stack
 
 
 def detection(image=1, category=90, bbox=(100, 120, 30, 40), score=0.8):
@@ -86,9 +90,145 @@ def test_other_keys_stay_with_the_best_box():
     assert fused == [dict(FUSED[0], segmentation=[[0, 1]], name='é'), FUSED[1]]
 
 
+def test_a_key_that_the_best_box_lacks_comes_from_its_cluster():
+    second = [dict(SECOND[0], keypoints=[1, 2, 2], name='weaker')]
+    fused = ensemble([[dict(FIRST[0], name='best'), FIRST[1]], second])
+    assert fused == [dict(FUSED[0], keypoints=[1, 2, 2], name='best'), FUSED[1]]
+
+
 def test_a_category_may_go_by_its_name():
     first = [FIRST[0], dict(FIRST[1], category_id='cat')]
     assert ensemble([first, SECOND], '--ann', write('gt.json', TRUTH)) == FUSED
+
+
+def scene_truth(images=40):
+    """Five objects of three classes in each image, well apart."""
+    rng = np.random.default_rng(0)
+    objects = [
+        dict(image_id=image, category_id=1 + place % 3, bbox=[100 * place + 70, 60, *size.tolist()])
+        for image in range(images)
+        for place, size in enumerate(rng.uniform(40, 60, (5, 2)))
+    ]
+    return dict(
+        images=[dict(id=image) for image in range(images)],
+        categories=[dict(id=category) for category in (1, 2, 3)],
+        annotations=objects,
+    )
+
+
+def detector(seed, error=2.0, power=1.0):
+    """It finds each object of ``scene_truth``, and a weaker duplicate as Soft-NMS leaves one."""
+    rng, found = np.random.default_rng(seed), []
+    for entry in scene_truth()['annotations']:
+        for spread, score in ((error, rng.uniform(0.4, 1)), (2 * error, rng.uniform(0, 0.2))):
+            box = (entry['bbox'] + rng.normal(0, spread, 4)).tolist()
+            found.append(dict(entry, bbox=box, score=score**power))
+    return sorted(found, key=lambda entry: (entry['image_id'], -entry['score']))
+
+
+def printed_map(capsys):
+    """The mAP of each file and of the result, and all that was printed."""
+    text = capsys.readouterr().out
+    return [float(x) for x in re.findall(r'(?m)^\S+\.json +[\d,]+ +(\d\.\d{4})', text)], text
+
+
+@pytest.mark.parametrize('args', ['', '--weights 1 3 2', '--iou-thr 0.3'])
+def test_a_file_with_copies_of_itself_is_unchanged(args):
+    flat = [detection(39, 1, box, 1e-9) for box in ((5, 5, 0, 9), (0, 0, 0, 0))]
+    original = [dict(entry, segmentation=[[1, 2]]) for entry in (*detector(0), *flat, flat[1])]
+    assert ensemble([original] * 3, *args.split()) == original
+
+
+def test_the_default_beats_its_inputs(capsys):
+    ensemble([detector(0), detector(1)], '--ann', write('gt.json', scene_truth()))
+    *inputs, fused = printed_map(capsys)[0]
+    assert fused > max(inputs) + 0.03
+
+
+def changed(entries, key, change):
+    return [{**entry, key: change(entry[key])} for entry in entries]
+
+
+@pytest.mark.parametrize('against', ['a file', 'the labels'])
+@pytest.mark.parametrize(
+    'key, change, cause',
+    [
+        ('category_id', lambda old: old - 1, 'of 1.json count from 0'),
+        ('category_id', lambda old: str(old - 1), 'of 1.json count from 0'),
+        ('category_id', {1: 1, 2: 3, 3: 2}.get, 'have the category id [23] in .* have [23] in'),
+        ('category_id', {1: 1, 2: 2, 3: 90}.get, 'have the category id'),
+        ('image_id', lambda old: old + 100, 'no image in common|is not in gt.json'),
+        ('bbox', lambda box: [x / 640 for x in box], 'of 1.json are normalised.*in pixels'),
+        ('bbox', lambda b: [*b[:2], b[0] + b[2], b[1] + b[3]], 'of 1.json are x1, y1, x2, y2'),
+    ],
+)
+def test_files_that_cannot_belong_together(key, change, cause, against, capsys):
+    labels = ['--ann', write('gt.json', scene_truth())] if against == 'the labels' else []
+    first = [] if labels else detector(0)
+    assert ensemble([first, changed(detector(1), key, change)], *labels) is None
+    assert re.search(cause, capsys.readouterr().err)
+    assert not os.path.exists('out')
+
+
+def test_few_boxes_that_count_from_zero_are_refused_too(capsys):
+    files = [[detection(category=c + i, bbox=(50 * c, 9, 9, 9)) for i in (0, 1)] for c in (0, 1)]
+    assert ensemble(files) is None
+    assert 'count from 0' in capsys.readouterr().err
+
+
+def test_a_file_may_lack_categories():
+    from_zero = [changed(detector(seed), 'category_id', lambda old: old - 1) for seed in (0, 1)]
+    files = [[e for e in file if e['category_id'] != c] for file, c in zip(from_zero, (2, 0))]
+    assert {entry['category_id'] for entry in ensemble(files)} == {0, 1, 2}
+
+
+def test_a_file_that_was_run_on_half_of_the_images_has_no_say_in_the_rest(capsys):
+    whole = detector(0)
+    assert ensemble([whole, [entry for entry in whole if entry['image_id'] < 20]]) == whole
+    assert '1.json covers 20 of 40 images. It is taken not to' in capsys.readouterr().out
+
+
+def test_a_file_that_found_nothing_in_empty_images_has_a_say(capsys):
+    false = [detection(image, 1, score=0.2) for image in range(40, 80)]
+    assert ensemble([detector(0) + false, detector(1)])[-40:] == changed(
+        false, 'score', lambda _: 0.1
+    )
+    assert '1.json covers 40 of 80 images. It is taken to have' in capsys.readouterr().out
+
+
+def test_a_fit_holds_up_and_serves_files_without_labels(capsys):
+    """The weak model is also the surer of itself."""
+    labelled, new = ([detector(seed, 1, 3), detector(seed + 1, 3, 0.2)] for seed in (0, 2))
+    labels = '--ann', write('gt.json', scene_truth())
+    fitted = ensemble(labelled, *labels, '--save-fit', 'fits/fit.json')
+    plain_gain, fitted_gain = map(float, re.findall(r'  ([+-]\S+)  \(', printed_map(capsys)[1]))
+    assert plain_gain < -0.05 < 0 <= fitted_gain
+    assert ensemble(labelled, '--load-fit', 'fits/fit.json') == fitted
+
+    ensemble(new, *labels)
+    (best, _, plain), text = printed_map(capsys)
+    assert 'below the best input' in text
+    ensemble(new, *labels, '--load-fit', 'fits/fit.json')
+    assert plain < best <= printed_map(capsys)[0][-1]
+
+    for files, args, cause in [
+        (new[:1], [], 'is for 2 files'),
+        (new, ['--method', 'nms'], 'was fitted with'),
+        (new, ['--out', 'fits/fit.json'], 'would overwrite'),
+    ]:
+        assert ensemble(files, '--load-fit', 'fits/fit.json', *args) is None
+        assert cause in capsys.readouterr().err
+    for names in (['1.json', '0.json'], [write('a.json', new[1]), write('b.json', new[0])]):
+        assert main(['ensemble', *names, '--out', 'x.json', '--load-fit', 'fits/fit.json'])
+        assert 'changed places' in capsys.readouterr().err
+
+
+def test_the_held_out_gain_is_not_the_gain_on_the_fitted_images(monkeypatch, capsys):
+    seen = []
+    monkeypatch.setattr(fit, 'fitted_points', lambda scores, _: seen.append(len(scores)) or [])
+    ensemble([detector(0)], '--ann', write('gt.json', scene_truth()), '--save-fit', 'fit.json')
+    assert seen == [320] * 5 + [400]
+    assert 'the best file alone' in capsys.readouterr().out
 
 
 def test_it_equals_the_function():
@@ -115,6 +255,7 @@ def test_it_equals_the_function():
         ('--method nms', [0.8, 0.6]),
         ('--method nms --weights 1 4', [0.4, 0.15]),
         ('--method soft_nms --set method=gaussian sigma=1', [0.8, 0.2048, 0.6]),
+        ('--conf-type max', [0.8, 0.6]),
         ('--iou-thr 0.9 --max-per-class 1', [0.4, 0.3]),
         ('--conf-thr 0.5', [0.6]),
         ('--skip-box-thr 0.5', [0.4, 0.3]),
@@ -131,7 +272,7 @@ def test_ann_prints_the_map_of_each_file(capsys):
     assert ensemble(
         [texts, SECOND, []], '--ann', write('gt.json', TRUTH), '--weights', '1', '1', '0'
     )
-    rows = [line.split() for line in capsys.readouterr().out.splitlines()[1:]]
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()[1:5]]
     assert [(row[0], float(row[2])) for row in rows] == [
         ('0.json', 0.95),
         ('1.json', 0.4),
@@ -179,6 +320,10 @@ def test_wrong_arguments_get_one_line(capsys, monkeypatch):
         (['--out', '.'], 'regular file'),
         (['--weights', '1', '2'], 'one weight for each'),
         (['--method', 'nms', '--conf-type', 'avg'], 'conf_type'),
+        (['--save-fit', 'fit.json'], 'give --ann'),
+        (['--save-fit', 'fit.json', '--ann', write('gt.json', TRUTH)], 'at least 5 images'),
+        (['--save-fit', 'gt.json', '--ann', 'gt.json'], 'would overwrite'),
+        (['--load-fit', 'gt.json'], 'not written by ensemble --save-fit'),
         (['--ann', 'missing.json'], 'missing.json'),
         (['--ann', '0.json'], '0.json: not a COCO annotation file'),
     ]:
@@ -231,8 +376,8 @@ odd_boxes = st.lists(st.floats(), min_size=4, max_size=4).map(lambda box: dict(b
 @settings(max_examples=300)
 @given(st.lists(changes | odd_boxes, max_size=3))
 def test_any_file_gives_an_error_or_sound_output(changes):
-    fused = ensemble([[{**detection(), **change} for change in changes], [detection('other')]])
-    assert fused is None or detection('other', score=0.4) in fused
+    fused = ensemble([[{**detection(), **change} for change in changes], [detection(category=3)]])
+    assert fused is None or 3 in [entry['category_id'] for entry in fused]
     for entry in fused or ():
         assert np.isfinite(entry['bbox']).all()
         assert 0 <= entry['score'] <= 1

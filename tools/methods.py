@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from bench.real import in_assets, load, run_test_py
+from bench.real import in_assets, load
 from bench.timing import row, table
 
-from mmdet_postproc import cli, runtime
+from mmdet_postproc import runtime
 from mmdet_postproc.demo import CHECKPOINT, CONFIGS
 from mmdet_postproc.demo.picture import save_picture
 from mmdet_postproc.demo.scenes import CLASSES, generate, write_coco
@@ -54,18 +54,17 @@ DRAWN = (
 )
 
 
-def evaluate(config: Any, checkpoint: str | Path, method: str) -> runtime.Evaluation:
+def configured(config: Any, method: str) -> Any:
     nms, postproc = METHODS[method]
     config = runtime.to_plugin(config)
     config.merge_from_dict({'model.test_cfg.nms': dict(nms), 'model.test_cfg.postproc': postproc})
+    return config
+
+
+def evaluate(config: Any, checkpoint: str | Path, method: str) -> runtime.Evaluation:
+    config = configured(config, method)
     with runtime.quiet():
         return runtime.run_test(config, runtime.build_detector(config, checkpoint))
-
-
-def through_test_py(name: str, folder: str, *arguments: str) -> float:
-    config, checkpoint = load(name)
-    runtime.to_plugin(config).dump(f'{folder}/config.py')
-    return run_test_py(f'{folder}/config.py', checkpoint, folder, *arguments)[0]
 
 
 def draw(path: Path, folder: Path) -> None:
@@ -89,23 +88,6 @@ def main() -> None:
         for method in METHODS:
             evaluations = [evaluate(*load(name), method) for name in MODELS]
             row(method, *(f'{one.metrics["bbox_mAP"]:.3f}' for one in evaluations))
-        merges = (('nms', 0.55), ('wbf', 0.55), ('wbf', 0.7))
-        for merge, iou in merges:
-            options = ['tta_model.type=PostProcTTAModel', f'tta_model.tta_cfg.nms.type={merge}']
-            options += [f'tta_model.tta_cfg.nms.iou_threshold={iou}']
-            arguments = ('--tta', '--cfg-options', *options)
-            maps = (through_test_py(name, folder, *arguments) for name in MODELS)
-            row(f'Flip TTA, merged by {merge} at IoU {iou}', *(f'{value:.3f}' for value in maps))
-
-        for name in MODELS:
-            prefix = f'test_evaluator.outfile_prefix={folder}/{name}'
-            through_test_py(name, folder, '--cfg-options', prefix)
-        for method, iou in merges:
-            print(f'\nThe ensemble, by {method} at IoU {iou}:')
-            files = [f'{folder}/{name}.bbox.json' for name in MODELS]
-            options = ['--ann', 'bccd/annotations/test.json', '--method', method]
-            options += ['--iou-thr', str(iou)]
-            cli.main(['ensemble', *files, '--out', f'{folder}/fused.json', *options])
 
 
 if __name__ == '__main__':

@@ -3,30 +3,46 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from tqdm import tqdm
 
 from ..coco_files import Catalog, Results, Truth, read_results, read_truth, write_results
-from ..coco_map import coco_map, import_extra
+from ..coco_files.agreement import check_agreement
+from ..coco_map import import_extra
 from ..core.options import Classes, HeadTraits, Stages, parse_nms, parse_stages, values
 from ..core.options.nms import METHODS
-from ..ensemble.fusion import fuse_results
+from ..ensemble import summary
+from ..ensemble.coverage import coverage
+from ..ensemble.fit import fit
+from ..ensemble.fit_file import load_fit, save_fit
+from ..ensemble.fusion import Ensemble, Member
 from ..errors import InputError
+
+#: Below this, a weak model's boxes pull those of a strong one off their objects.
+_MATCHED_IOU = 0.75
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add('results', nargs='+', type=Path, metavar='RESULTS.json')
     add('--out', required=True, type=Path, help='the fused result file')
-    add('--weights', nargs='+', type=float, metavar='W', help='one for each file (default: all 1)')
     add('--ann', type=Path, metavar='GT.json', help='print the mAP of each file and of the result')
+    weigh = parser.add_mutually_exclusive_group().add_argument
+    weigh('--weights', nargs='+', type=float, metavar='W', help='one a file (default: all 1)')
+    weigh(
+        '--save-fit',
+        type=Path,
+        metavar='FIT.json',
+        help="fit each file's calibration and weight to --ann, use them, and write them here",
+    )
+    weigh('--load-fit', type=Path, metavar='FIT.json', help='use a fit; this needs no labels')
     add('--method', choices=METHODS, default='wbf', help='default: wbf')
-    add('--iou-thr', type=float, help='default: 0.55 for wbf and nms, 0.3 for soft_nms')
-    add('--conf-type', help="how wbf scores a fused box (default: 'avg')")
+    add('--iou-thr', type=float, help='default: 0.75; 0.3 for soft_nms, 0.55 for the others')
+    add('--conf-type', help="how wbf scores a fused box (default: 'matched_avg')")
     add(
         '--set',
         nargs='+',
@@ -53,62 +69,84 @@ def _setting(text: str) -> tuple[str, Any]:
 
 
 def run(args: argparse.Namespace) -> int:
-    weights = values.weights('--weights', args.weights, len(args.results))
-    min_score = values.fraction('--skip-box-thr', args.skip_box_thr)
-    _stages(args, 1)  # bad options fail before any file is read
-    _check_output(args.out, [*args.results, *filter(None, [args.ann])])
+    # Bad options fail before any result file is read.
+    paths, min_score = args.results, values.fraction('--skip-box-thr', args.skip_box_thr)
+    members = list(map(Member, values.weights('--weights', args.weights, len(paths))))
+    _stages(args, 1)
+    options = dict(_nms(args), skip_box_thr=min_score)
+    saved = args.load_fit and load_fit(args.load_fit, len(paths), options)
+    if args.save_fit and not args.ann:
+        raise InputError('--save-fit needs the labels of these images: give --ann')
+    _check_outputs(args)
 
-    catalog, truth = Catalog(), None
     if args.ann:
         import_extra('faster_coco_eval')
-        truth = read_truth(args.ann)
-        catalog = truth.catalog
-    models = []
-    for path in tqdm(args.results, desc='Reading', unit=' files', delay=1, leave=False):
-        models.append(read_results(path, catalog))
-        if truth is not None:
-            truth.check(path, models[-1])
+    truth = read_truth(args.ann) if args.ann else None
+    catalog = truth.catalog if truth else Catalog()
+    models = _read(paths, catalog, truth)
+    images = truth.image_count if truth else len(catalog.images.spellings)
+    covered = coverage(paths, models, images)
     stages = _stages(args, max(len(catalog.categories.spellings), 1))
-    fused = fuse_results(models, weights, stages, min_score)
+    ensemble = Ensemble(models, covered.has_say, stages, min_score)
+    choices = fit(ensemble, truth) if truth and args.save_fit else []
+    if choices:
+        members = summary.winner(choices).members
+        save_fit(args.save_fit, members, paths, models, options)
+    elif saved:
+        saved.check_order(paths, models)
+        members = saved.members
+    fused = ensemble.results(members)
     args.out.parent.mkdir(parents=True, exist_ok=True)
     write_results(args.out, fused, catalog)
 
-    width = max(len(str(path)) for path in (*args.results, args.out))
-    print(f'{"":{width}}  detections' + '     mAP    AP50' * (truth is not None))
-    for path, results in zip((*args.results, args.out), (*models, fused)):
-        line = f'{path!s:{width}}  {len(results.scores):>10,}'
-        if truth is not None:
-            line += '{:8.4f}{:8.4f}'.format(*_score(results, truth))
+    for line in itertools.chain(
+        summary.table([*paths, args.out], [*models, fused], members, images, truth, bool(choices)),
+        summary.gaps(paths, covered),
+        summary.held_out(choices, args.save_fit) if choices else (),
+    ):
         print(line, flush=True)
     return 0
 
 
-def _stages(args: argparse.Namespace, classes: int) -> Stages:
-    nms: dict[str, Any] = dict(
-        type=args.method, iou_threshold=args.iou_thr, conf_type=args.conf_type
-    )
-    if args.method == 'nms' and args.iou_thr is None:
-        nms['iou_threshold'] = METHODS['wbf']['iou_threshold']
+def _read(paths: list[Path], catalog: Catalog, truth: Truth | None) -> list[Results]:
+    models = []
+    for path in tqdm(paths, desc='Reading', unit=' files', delay=1, leave=False):
+        models.append(read_results(path, catalog))
+        if truth is not None:
+            truth.check(path, models[-1])
+    for pair in itertools.combinations(zip(paths, models), 2):
+        check_agreement(pair, catalog)
+    return models
+
+
+def _nms(args: argparse.Namespace) -> dict[str, Any]:
+    nms = dict(type=args.method, iou_threshold=args.iou_thr, conf_type=args.conf_type)
     nms = {**{key: value for key, value in nms.items() if value is not None}, **dict(args.set)}
+    if 'iou_thr' not in nms:
+        if nms['type'] == 'wbf' and nms.get('conf_type') in (None, 'matched_avg'):
+            nms.update(
+                conf_type='matched_avg', iou_threshold=nms.get('iou_threshold', _MATCHED_IOU)
+            )
+        elif nms['type'] == 'nms':
+            nms.setdefault('iou_threshold', METHODS['wbf']['iou_threshold'])
+    return nms
+
+
+def _stages(args: argparse.Namespace, classes: int) -> Stages:
+    nms = _nms(args)
     parse_nms('--set', nms, Classes(None))  # categories have ids, not indices: no per-class lists
     postproc = dict(conf_thr=args.conf_thr, max_per_class=args.max_per_class)
     cfg = dict(nms=nms, max_per_img=args.max_per_img, postproc=postproc)
     return parse_stages(cfg, HeadTraits(has_factor=False, num_classes=classes), 'ensemble')
 
 
-def _check_output(out: Path, inputs: list[Path]) -> None:
-    if out.exists() and not out.is_file():
-        raise InputError(f'{out}: --out must be a regular file')
-    for path in inputs:
-        if out.exists() and out.samefile(path):
-            raise InputError(f'{out}: --out would overwrite the input {path}')
-
-
-def _score(results: Results, truth: Truth) -> tuple[float, float]:
-    finite = np.isfinite(results.boxes).all(1) & np.isfinite(results.scores)
-    images, categories, boxes, scores, _ = results.take(finite)
-    ids = truth.catalog.images.spelled(images), truth.catalog.categories.spelled(categories)
-    try:
-        return coco_map(truth.as_coco(), *ids, boxes, scores)
-    except InputError as error:
-        raise InputError(f'{truth.path}: {error}') from None
+def _check_outputs(args: argparse.Namespace) -> None:
+    inputs = [*args.results, *filter(None, [args.ann, args.load_fit])]
+    if args.save_fit and args.save_fit.resolve() == args.out.resolve():
+        raise InputError(f'{args.out}: --out and --save-fit must be different files')
+    for option, out in (('--out', args.out), ('--save-fit', args.save_fit)):
+        if out and out.exists():
+            if not out.is_file():
+                raise InputError(f'{out}: {option} must be a regular file')
+            for path in filter(out.samefile, inputs):
+                raise InputError(f'{out}: {option} would overwrite the input {path}')

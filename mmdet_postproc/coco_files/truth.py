@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import InputError
+from .agreement import check_agreement
 from .entries import BOX_KEYS, columns, load
 from .ids import Catalog
 from .results import Results
@@ -60,6 +61,9 @@ class Truth:
             raise InputError(f'{path}: image {spelling!r} is not in {self.path}')
         if len(results.scores) and results.categories.min() >= self.catalog.categories.in_truth:
             raise InputError(f'{path}: none of its category ids is in {self.path}')
+        blank = np.ones(len(self.images)), np.full(len(self.images), None)
+        objects = Results(self.images, self.categories, self.boxes, *blank)
+        check_agreement([(path, results), (self.path, objects)], self.catalog)
 
 
 def read_truth(path: Path) -> Truth:

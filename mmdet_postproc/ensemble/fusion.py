@@ -2,46 +2,101 @@
 
 from __future__ import annotations
 
-from typing import Sequence
+from typing import Any, Iterable, Iterator, NamedTuple, Sequence
 
 import numpy as np
 from tqdm import tqdm
 
+from ..calibration import ScoreMap
 from ..coco_files import Results
+from ..coco_files.agreement import overlaps
 from ..core import pipeline
-from ..core.candidates import Candidates
+from ..core.candidates import Candidates, Detections, pool
 from ..core.options import Stages
+from ..runtime.annotations import rows_by_image
+
+_SAME_OBJECT_IOU = 0.5
 
 
-def fuse_results(
-    models: Sequence[Results], weights: Sequence[float], stages: Stages, min_score: float
-) -> Results:
-    """A model that has nothing for an image still counts as having looked at it."""
-    images, categories, boxes, scores, extras = map(np.concatenate, zip(*models))
-    sources = np.repeat(np.arange(len(models)), [len(model.scores) for model in models])
-    rows = np.flatnonzero(~(scores < min_score) & (np.array(weights)[sources] > 0))
-    rows = rows[np.argsort(images[rows], kind='stable')]
-    if stages.suppression is None or stages.suppression.type != 'wbf':
-        scores *= (np.array(weights) / max(weights))[sources]
-    with np.errstate(over='ignore', invalid='ignore'):  # the pipeline drops what is not finite
-        boxes[:, 2:] += boxes[:, :2]
-        pooled = Candidates(
-            boxes.astype(np.float32), scores.astype(np.float32), categories, sources=sources
+class Member(NamedTuple):
+    """How one file enters an ensemble."""
+
+    weight: float = 1.0
+    #: As ``postproc.calibration``.
+    calibration: Sequence[Sequence[float]] = ()
+
+
+class Ensemble:
+    """Files that can be fused under any weights. ``has_say`` is ``Coverage``'s."""
+
+    def __init__(
+        self, models: Sequence[Results], has_say: np.ndarray, stages: Stages, min_score: float
+    ) -> None:
+        self.models, self._has_say, self._stages = models, has_say, stages
+        self._pooled = pool(
+            [Candidates(m.corners(), m.scores.astype(np.float32), m.categories) for m in models]
         )
+        self._images = np.concatenate([model.images for model in models])
+        self._rows = list(rows_by_image(self._images, has_say.shape[1]))
+        self._usable = np.concatenate([~(model.scores < min_score) for model in models])
 
-    parts = []
-    by_image = np.split(rows, np.flatnonzero(np.diff(images[rows])) + 1)
-    for own in tqdm(by_image, desc='Fusing', unit=' images', delay=1, leave=False):
-        kept = pipeline.run(pooled.take(own), stages, weights=weights)
-        best, new = own[kept.rows], kept.scores.astype(np.float64).round(7)
-        parts.append((images[best], kept.labels, _as_coco(kept.boxes), new, extras[best]))
-    return Results._make(map(np.concatenate, zip(*parts)))
+    def detections(self, members: Sequence[Member], images: Iterable[int]) -> Iterator[Detections]:
+        """Those of each image. Their ``rows`` count through all the files."""
+        weights, sources = np.array([member.weight for member in members]), self._pooled.sources
+        with np.errstate(invalid='ignore'):  # the pipeline drops what is not finite
+            scores = np.concatenate(
+                [ScoreMap(m.calibration)(own.scores) for m, own in zip(members, self.models)]
+            )
+        method = self._stages.suppression
+        if method is None or method.type != 'wbf':
+            scores *= (weights / weights.max()).astype(np.float32)[sources]
+        pooled, usable = self._pooled._replace(scores=scores), self._usable & (weights > 0)[sources]
+        for image in images:
+            rows = self._rows[image][usable[self._rows[image]]]
+            own = (weights * self._has_say[:, image]).tolist() if len(rows) else None
+            kept = pipeline.run(pooled.take(rows), self._stages, weights=own)
+            yield kept._replace(rows=rows[kept.rows])
+
+    def results(self, members: Sequence[Member]) -> Results:
+        """The fused file. A number that fusion leaves as it is keeps all its digits."""
+        images = tqdm(range(len(self._rows)), desc='Fusing', unit=' images', delay=1, leave=False)
+        parts = list(self.detections(members, images))
+        if not parts:
+            return self.models[0]
+        corners, scores, _, rows = map(np.concatenate, zip(*parts))
+        del parts
+        every = Results._make(map(np.concatenate, zip(*self.models)))
+        fused = every.take(rows)
+        moved = (corners != self._pooled.boxes[rows]).any(1)
+        fused.boxes[moved] = _as_coco(corners[moved].astype(np.float64))
+        rescored = scores != self._pooled.scores[rows]
+        fused.scores[rescored] = _rounded(scores[rescored].astype(np.float64))
+        keys = [frozenset().union(*filter(None, model.extras)) for model in self.models]
+        if len(set(keys)) > 1:
+            self._borrow_extras(fused, every)
+        return fused
+
+    def _borrow_extras(self, fused: Results, every: Results) -> None:
+        """Where the best box's file lacks a key, take it from the nearest box that has it."""
+        has_extras = every.extras.astype(bool)
+        for own, rows in zip(rows_by_image(fused.images, len(self._rows)), self._rows):
+            donors = every.take(rows[has_extras[rows]])
+            for row in own:
+                ious = overlaps(fused.boxes[row, None], donors.boxes)[0]
+                near = np.flatnonzero(
+                    (ious > _SAME_OBJECT_IOU) & (donors.categories == fused.categories[row])
+                )
+                for extra in donors.extras[near[np.argsort(-ious[near], kind='stable')]]:
+                    fused.extras[row] = {**extra, **(fused.extras[row] or {})}
 
 
 def _as_coco(corners: np.ndarray) -> np.ndarray:
-    """x, y, width and height, without digits that float32 does not vouch for."""
-    boxes = corners.astype(np.float64)
-    digits = np.floor(np.log10(np.maximum(np.abs(boxes).max(1, keepdims=True), 1))) + 1
-    boxes[:, 2:] -= boxes[:, :2]
-    scale = 10 ** np.maximum(7 - digits, 0)
-    return np.rint(boxes * scale) / scale
+    size = np.maximum(np.abs(corners).max(1, keepdims=True), 1)
+    return _rounded(np.concatenate((corners[:, :2], corners[:, 2:] - corners[:, :2]), 1), size)
+
+
+def _rounded(values: np.ndarray, size: Any = None) -> np.ndarray:
+    """Without the digits that float32 does not vouch for in a number of this size, or their own."""
+    size = np.maximum(values if size is None else size, 1e-15)
+    scale = 10 ** np.maximum(6 - np.floor(np.log10(size)), 0)
+    return np.rint(values * scale) / scale

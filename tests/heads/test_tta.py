@@ -98,7 +98,8 @@ def test_the_stock_wrapper_never_loses_a_cap():
 
 @only_mmdet3
 def test_the_views_of_a_stock_head_can_be_merged_but_not_decayed_twice():
-    assert scores([NEAR, NEAR[1:]], dict(nms=WBF), 'FCOSHead') == [0.85]
+    for tta_cfg in (None, dict(nms=WBF)):
+        assert scores([NEAR, NEAR[1:]], tta_cfg, 'FCOSHead') == [0.85]
     with pytest.raises(OptionError, match='again'):
         merged([NEAR], dict(nms=SOFT), 'FCOSHead', nms=SOFT)
 

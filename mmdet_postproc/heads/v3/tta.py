@@ -41,8 +41,6 @@ class PostProcTTAModel(DetTTAModel):
         if heads:
             return heads[0].view_plan(self.tta_cfg, 'tta_cfg')
         # The views of any other detector arrive finished, and only the merge is ours.
-        if 'nms' not in (self.tta_cfg or {}):
-            raise OptionError("tta_cfg needs an nms, or a plugin head's to inherit")
         parts = [m for name, m in self.module.named_modules() if 'rpn_head' not in name]
         classes = [part.num_classes for part in parts if hasattr(part, 'num_classes')]
         traits = HeadTraits(num_classes=max(classes, default=None))
