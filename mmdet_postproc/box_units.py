@@ -9,7 +9,7 @@ import numpy as np
 from .errors import InputError
 
 # Normalised boxes stray a little past 0..1, and no image is this small in pixels.
-_NORMALISED_UP_TO = 1.5
+NORMALISED_UP_TO = 1.5
 _SURELY_PIXELS_FROM = 8.0
 
 
@@ -25,7 +25,7 @@ def are_normalised(corners: Mapping[str, np.ndarray]) -> bool:
         has_area = (boxes[:, 0] != boxes[:, 2]) & (boxes[:, 1] != boxes[:, 3])
         sizes = np.abs(boxes if has_area.all() else boxes[has_area])
         count = np.count_nonzero(sizes > 0)
-        own_small = count - np.count_nonzero(sizes > _NORMALISED_UP_TO)
+        own_small = count - np.count_nonzero(sizes > NORMALISED_UP_TO)
         if 2 * own_small > count:
             normalised.append(name)
         elif 2 * np.count_nonzero(sizes >= _SURELY_PIXELS_FROM) > count:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .box_units import are_normalised
+from .box_units import NORMALISED_UP_TO, are_normalised
 from .core import pipeline
 from .core.candidates import Candidates, as_array, check_count, log_non_finite_once, pool
 from .core.options import Classes, Stages, cached, parse_nms, values
@@ -49,7 +49,6 @@ def batched_nms(
     found = Candidates(_array(boxes, np.float32), given, labels)
     if found.boxes.shape == (0,):
         found = found._replace(boxes=found.boxes.reshape(0, 4))
-    _check_shapes(found, 'boxes, scores and idxs')
     threshold = nms_cfg.get('iou_threshold') if isinstance(nms_cfg, Mapping) else None
     classes = None
     if type(threshold) is not float and (
@@ -159,7 +158,12 @@ def _pooled(
         part = Candidates(_array(boxes, np.float64), _array(scores, np.float64), _labels(labels))
         if not (part.boxes.size or part.scores.size or part.labels.size):
             part = _NOTHING
-        _check_shapes(part, f'the boxes, scores and labels of model {model}', columns=4)
+        shapes = part.boxes.shape, part.scores.shape, part.labels.shape
+        if shapes != ((part.scores.size, 4), (part.scores.size,), (part.scores.size,)):
+            raise InputError(
+                f'the boxes, scores and labels of model {model} must have the shapes (n, 4), (n,) '
+                f'and (n,), but have {shapes}'
+            )
         parts.append(part)
     boxes, scores, labels, _, _, sources = pool(parts or [_NOTHING])
     check_count(len(scores))
@@ -167,7 +171,8 @@ def _pooled(
     if not finite.all():
         log_non_finite_once()
         boxes[~finite] = 0
-    if are_normalised({f'model {model}': part.boxes for model, part in enumerate(parts)}):
+    all_small = np.abs(boxes).max(initial=0) <= NORMALISED_UP_TO  # the usual case needs no count
+    if all_small or are_normalised({f'model {i}': part.boxes for i, part in enumerate(parts)}):
         boxes = boxes.clip(0, 1)
     x1, y1, x2, y2 = boxes.T
     boxes = np.stack(
@@ -199,13 +204,3 @@ def _labels(value: Any) -> np.ndarray:
     if given.dtype.kind == 'f' and not (np.isfinite(given) & (given == np.rint(given))).all():
         raise InputError('labels must be whole numbers')
     return as_array(given, np.int64)
-
-
-def _check_shapes(found: Candidates, what: str, columns: int | None = None) -> None:
-    boxes, scores, labels = found[:3]
-    fits = boxes.ndim == 2 and boxes.shape[:1] == scores.shape == labels.shape
-    if not fits or boxes.shape[1] < 4 or columns not in (None, boxes.shape[1]):
-        raise InputError(
-            f'{what} must have the shapes (n, 4), (n,) and (n,), '
-            f'but have {boxes.shape}, {scores.shape} and {labels.shape}'
-        )

@@ -243,6 +243,11 @@ def test_wbf_refuses(keys):
         ops.weighted_boxes_fusion([[BOX]], [[0.5]], [[0]], **keys)
 
 
+def test_wbf_names_the_model_whose_lists_do_not_fit():
+    with pytest.raises(InputError, match='model 1 must have the shapes'):
+        ops.weighted_boxes_fusion([[BOX], [BOX]], [[0.5], [0.5, 0.4]], [[0], [0]])
+
+
 def test_the_functions_need_no_mm_package_and_no_torch():
     script = f"""
 import sys

@@ -49,8 +49,8 @@ class Candidates(NamedTuple):
         if not fits:
             given = ((name, f) for name, f in self._asdict().items() if f is not None)
             raise InputError(
-                'candidates need a box of 4 or more numbers, a score and a label each, as float32 '
-                'and int64, but there are '
+                'boxes, scores and labels must have the shapes (n, 4), (n,) and (n,), as float32 '
+                'and int64, and any other field n rows; but there are '
                 + ', '.join(f'{name} {field.shape} {field.dtype}' for name, field in given)
             )
         check_count(rows[0])
@@ -83,7 +83,7 @@ def pool(parts: Sequence[Candidates]) -> Candidates:
     Their scores must be final, so ``factors`` and ``sizes`` are left behind.
     """
     boxes, scores, labels = (np.concatenate(field) for field in zip(*(p[:3] for p in parts)))
-    sources = np.repeat(np.arange(len(parts), dtype=np.int64), [len(p.scores) for p in parts])
+    sources = np.arange(len(parts), dtype=np.int64).repeat([len(p.scores) for p in parts])
     return Candidates(boxes, scores, labels, sources=sources)
 
 
