@@ -12,7 +12,7 @@ from .core import pipeline
 from .core.candidates import Candidates, as_array, check_count, log_non_finite_once, pool
 from .core.options import Classes, Stages, cached, parse_nms, values
 from .core.suppress import fuse_boxes
-from .core.tracing import is_tracing
+from .core.tracing import outside_graphs
 from .errors import InputError
 
 __all__ = ['batched_nms', 'weighted_boxes_fusion']
@@ -20,6 +20,7 @@ __all__ = ['batched_nms', 'weighted_boxes_fusion']
 _NOTHING = Candidates(np.zeros((0, 4)), np.zeros(0), np.zeros(0, np.int64))
 
 
+@outside_graphs
 def batched_nms(
     boxes: Any,
     scores: Any,
@@ -43,7 +44,6 @@ def batched_nms(
         the earlier comes first. Boxes with a non-finite value are dropped. With ``wbf``, ``keep``
         names the best member of each fused box.
     """
-    _refuse_tracing('batched_nms')
     given = _array(scores, np.float32)
     labels = np.zeros(given.shape, np.int64) if idxs is None else _labels(idxs)
     found = Candidates(_array(boxes, np.float32), given, labels)
@@ -82,6 +82,7 @@ def batched_nms(
     return torch.cat((kept_boxes, kept_scores[:, None]), 1), keep
 
 
+@outside_graphs
 def weighted_boxes_fusion(
     boxes_list: Sequence[Any],
     scores_list: Sequence[Any],
@@ -110,7 +111,6 @@ def weighted_boxes_fusion(
     Returns:
         Boxes, scores and labels as float64 arrays, by falling score.
     """
-    _refuse_tracing('weighted_boxes_fusion')
     models = len(boxes_list)
     if not models == len(scores_list) == len(labels_list):
         raise InputError('boxes_list, scores_list and labels_list need one entry for each model')
@@ -130,14 +130,6 @@ def weighted_boxes_fusion(
     rows, boxes, scores = fuse_boxes(found, found.labels, method, model_weights)
     order = np.argsort(-scores, kind='stable')
     return boxes[order], scores[order], found.labels[rows[order]].astype(np.float64)
-
-
-def _refuse_tracing(name: str) -> None:
-    if is_tracing():
-        raise InputError(
-            f'ops.{name} cannot be traced or exported: the graph would hold the boxes of this one '
-            'call as constants. Call it on the outputs of the traced model'
-        )
 
 
 def _nms_stages(cfg: Any, classes: int | None, class_agnostic: bool) -> Stages:

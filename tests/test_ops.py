@@ -100,6 +100,15 @@ def test_a_trace_is_refused(name):
         torch.onnx.export(Calls(name), tensors(), io.BytesIO(), **by_tracing)
 
 
+@pytest.mark.skipif(not hasattr(torch, 'compile'), reason='needs torch 2')
+@pytest.mark.filterwarnings('ignore')
+@pytest.mark.parametrize('name', ops.__all__)
+def test_a_compiled_caller_gets_each_calls_own_result(name):
+    compiled = torch.compile(Calls(name), backend='eager')
+    for seed in range(2):
+        assert torch.equal(compiled(*tensors(seed=seed)), Calls(name)(*tensors(seed=seed)))
+
+
 def test_the_result_does_not_depend_on_the_count():
     copies = torch.tensor([BOX] * 10_000).float(), torch.ones(10_000), torch.arange(10_000) % 80
     assert ops.batched_nms(*copies, NMS, class_agnostic=True)[1].tolist() == [0]
