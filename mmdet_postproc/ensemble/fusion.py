@@ -36,8 +36,8 @@ class Ensemble:
         self._pooled = pool(
             [Candidates(m.corners(), m.scores.astype(np.float32), m.categories) for m in models]
         )
-        self._images = np.concatenate([model.images for model in models])
-        self._rows = list(rows_by_image(self._images, has_say.shape[1]))
+        images = np.concatenate([model.images for model in models])
+        self._rows = rows_by_image(images, has_say.shape[1])
         self._usable = np.concatenate([~(model.scores < min_score) for model in models])
 
     def detections(self, members: Sequence[Member], images: Iterable[int]) -> Iterator[Detections]:
@@ -65,19 +65,19 @@ class Ensemble:
             return self.models[0]
         corners, scores, _, rows = map(np.concatenate, zip(*parts))
         del parts
-        every = Results._make(map(np.concatenate, zip(*self.models)))
-        fused = every.take(rows)
+        fused = Results._make(np.concatenate(field)[rows] for field in zip(*self.models))
         moved = (corners != self._pooled.boxes[rows]).any(1)
         fused.boxes[moved] = _as_coco(corners[moved].astype(np.float64))
         rescored = scores != self._pooled.scores[rows]
         fused.scores[rescored] = _rounded(scores[rescored].astype(np.float64))
         keys = [frozenset().union(*filter(None, model.extras)) for model in self.models]
         if len(set(keys)) > 1:
-            self._borrow_extras(fused, every)
+            self._borrow_extras(fused)
         return fused
 
-    def _borrow_extras(self, fused: Results, every: Results) -> None:
+    def _borrow_extras(self, fused: Results) -> None:
         """Where the best box's file lacks a key, take it from the nearest box that has it."""
+        every = Results._make(map(np.concatenate, zip(*self.models)))
         has_extras = every.extras.astype(bool)
         for own, rows in zip(rows_by_image(fused.images, len(self._rows)), self._rows):
             donors = every.take(rows[has_extras[rows]])
