@@ -18,7 +18,12 @@ __version__ = '0.1.0'
 __all__ = ['InputError', 'OptionError', 'ops', 'register_fusion', 'register_suppression']
 
 # A head inside mmdet's tree asks for these while mmdet is half imported, and has no twins yet.
-_HOMES = {'Picks': 'family', 'PostProcMixin': 'dense.mixin'}
+_HOMES = {
+    'Picks': 'family',
+    'PostProcMixin': 'dense.mixin',
+    'PostProcQueryMixin': 'query.mixin',
+    'PostProcRoIMixin': 'roi.mixin',
+}
 
 
 def __getattr__(name: str) -> Any:

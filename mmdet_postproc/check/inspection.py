@@ -11,9 +11,8 @@ import torch
 from .. import runtime
 from ..errors import InputError
 from ..heads.asking import Answer, Request, asking
-from ..heads.bases import Declarations
 from ..heads.dialect import HOOKS, PREDICT
-from ..heads.twins import TWINS
+from ..heads.twins import TWINS, twin_of
 from ..runtime.calls import PLUGIN, imported_modules
 from ..runtime.common import explained
 from ..runtime.sites import Site
@@ -21,53 +20,65 @@ from ..runtime.sites import Site
 _SIDE = 512  # the smallest image that every served detector takes
 
 
-def inspect(config: Any, checkpoint: str | None) -> tuple[Answer, list[str]]:
-    """Return what the plugin's head saw and its class names, or say what to change."""
-    site = runtime.head_site(config, ('bbox_head', 'rpn_head'))
-    _check_config(config, site)
+def inspect(config: Any, checkpoint: str | None) -> tuple[str, Answer, list[str]]:
+    """Return the plugin's head's name, what it saw and its class names, or say what to change."""
+    sites = runtime.head_sites(config)
+    site = next((site for site in sites if site.has_plugin), None)
+    if site is None:
+        raise InputError(_advice(config, sites))
+    # This process has imported the plugin, but tools/test.py will not unless the config says so.
+    is_named = str(site.type).replace('mmdet.', '', 1) in TWINS
+    if is_named and not _brings_plugin(imported_modules(config)):
+        raise InputError(
+            f'the config does not import the plugin. Add this line:\n\n{_import(config)}'
+        )
+
     model = runtime.build_detector(config, checkpoint)
     # The detector alone, since a tracker round it wants a video.
-    owners = (m for m in model.modules() if isinstance(getattr(m, site.key, None), Declarations))
-    detector = next(owners, None)
-    if detector is None:
-        raise InputError(f'the plugin was not reached: the model builds no {site.key} with it')
-    head = getattr(detector, site.key)
+    owned = ((m, part) for m in model.modules() for part in m.children() if type(part) is site.cls)
+    detector, named = next(owned, (None, None))
+    if named is None:
+        raise InputError(f'the plugin was not reached: the model builds no {site.cls.__name__}')
+    head, names = named.postproc_profile.family(named).worker(), []
+    if site.key != 'rpn_head':
+        names = runtime.class_names(runtime.declared_names(config, 'test'), model, head)
     image = torch.randn(1, 3, _SIDE, _SIDE, generator=torch.Generator().manual_seed(0))
     with explained('cannot predict'), asking([head], Request()) as request, torch.no_grad():
-        runtime.predict_tensor(detector, image)
+        runtime.predict_tensor(detector, image, names or ['object'])
     if not request.answers:
+        own_classes = (*named.postproc_profile.own_classes, *head.postproc_profile.own_classes)
         overrides = [
             f'{base.__name__}.{name}'
-            for base in head.postproc_profile.own_classes
-            for name in (PREDICT, 'simple_test_bboxes', *HOOKS)
+            for base in dict.fromkeys(own_classes)
+            for name in (PREDICT, 'predict_bbox', 'simple_test_bboxes', *HOOKS)
             if name in vars(base)
         ]
         culprit = ' or '.join(overrides) or type(detector).__name__
         raise InputError(f'the plugin was not reached: {culprit} skips it. Let it call super()')
-    data_set = runtime.declared_names(config, 'test') if site.key != 'rpn_head' else []
-    return request.answers[0], runtime.class_names(data_set, model, head)
+    return site.cls.__name__, request.answers[0], names
 
 
-def _check_config(config: Any, site: Site) -> None:
-    imports = imported_modules(config)
-    import_line = f'custom_imports = dict(imports={list(dict.fromkeys([*imports, PLUGIN]))})'
-    if not site.has_plugin:
-        twin = site.twin_type()
-        if runtime.is_pure_python(config):
+def _import(config: Any) -> str:
+    return f'custom_imports = dict(imports={[*dict.fromkeys([*imported_modules(config), PLUGIN])]})'
+
+
+def _advice(config: Any, sites: list[Site]) -> str:
+    """The lines that turn a stock config's last head, and its RPN if that has one, into twins."""
+    served = [sites[0], *(site for site in sites[1:] if twin_of(site.cls))]
+    twins = {site: site.twin_type() for site in served}
+    if runtime.is_pure_python(config):
+        where, lines = 'to the end of this config, or of one that reads it with read_base()', []
+        for site, twin in twins.items():
             twin, place = twin.rpartition('.')[2], ''.join(f'[{k!r}]' for k in site.head[1:])
-            where = 'to the end of this config, or of one that reads it with read_base()'
-            lines = f'from {PLUGIN} import {twin}\nmodel{place}.update(type={twin})'
-        else:
-            change = f'dict(type={twin!r})'
-            for key in reversed(site.head[1:]):
-                change = f'dict({key}={change})'
-            where = 'to a config that has this one as its _base_'
-            lines = f'{import_line}\nmodel = {change}'
-        name = site.cls.__name__
-        raise InputError(f'{name} is a stock head. Add these lines {where}:\n\n{lines}')
-    # This process has imported the plugin, but tools/test.py will not unless the config says so.
-    if str(site.type).replace('mmdet.', '', 1) in TWINS and not _brings_plugin(imports):
-        raise InputError(f'the config does not import the plugin. Add this line:\n\n{import_line}')
+            lines += [f'from {PLUGIN} import {twin}', f'model{place}.update(type={twin})']
+    else:
+        change = ', '.join(f'{site.key}=dict(type={twin!r})' for site, twin in twins.items())
+        for key in reversed(sites[0].detector[1:]):
+            change = f'{key}=dict({change})'
+        where, lines = 'to a config that has this one as its _base_', [_import(config)]
+        lines.append(f'model = dict({change})')
+    name = sites[0].cls.__name__
+    return f'{name} is a stock head. Add these lines {where}:\n\n' + '\n'.join(lines)
 
 
 def _brings_plugin(imports: list[str]) -> bool:

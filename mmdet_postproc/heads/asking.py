@@ -15,11 +15,12 @@ from .bases import Declarations
 class Answer(NamedTuple):
     """One image as it entered the pipeline: selected, decoded and rescaled, but not yet fused."""
 
-    head: Any
     candidates: Candidates
     options: Options
     #: False if the head's own code chose the candidates.
     selected_by_plugin: bool
+    #: The image's meta if the boxes are still in the input's pixels, as they are before masks.
+    unscaled: Any
 
 
 @dataclass
@@ -28,7 +29,11 @@ class Request:
     stages: Stages | None = None
     #: The plugin is handing its own candidates to a user's hook, which may hand them back.
     is_handing_over: bool = False
+    #: False lets the head stop at the candidates that decide its result.
+    wants_all: bool = True
     answers: list[Answer] = field(default_factory=list)
+    #: Of several heads that were asked, such as a teacher's and a student's, the one that ran.
+    answered_by: Any = None
     #: Each does a call's post-processing again, under the head's ``test_cfg`` as it is then.
     replays: list[Callable[[], Any]] = field(default_factory=list)
 
@@ -54,13 +59,14 @@ def requests_at(head: Any) -> list[Request]:
     return open_requests.get(threading.get_ident(), []) if open_requests else []
 
 
-def find_heads(model: Any) -> dict[str, Any]:
-    """The plugin's heads that may make a model's detections, by their place in it.
+def find_heads(model: Any) -> list[Any]:
+    """The plugin's heads that may make a model's detections.
 
     A tracker keeps its detector inside, and a semi-supervised model has a teacher and a student.
     """
-    return {
-        place: module
-        for place, module in model.named_modules()
+    heads = [
+        module.postproc_profile.family(module).worker()
+        for place, module in list(model.named_modules())
         if isinstance(module, Declarations) and place.rpartition('.')[2] != 'rpn_head'
-    }
+    ]
+    return list(dict.fromkeys(heads))  # an RoI head's worker is one of the modules too

@@ -6,25 +6,36 @@ from typing import Any, Mapping, NamedTuple, Sequence
 
 from ..stack import MMDET2
 from .dialect import METAS
-from .tensors import each_tensor
 
 Meta = Mapping[str, Any]
+SETTINGS = ('cfg', 'rescale', 'with_nms')
+_PRIORS = ('mlvl_priors', 'mlvl_anchors', 'mlvl_points')
+_LOOSE_META = ('img_shape', 'scale_factor')
+#: Any other name in a hook's signature is one of the network's outputs.
+_NOT_OUTPUTS = {
+    METAS,
+    'img_meta',
+    'rcnn_test_cfg',
+    'mlvl_strides',
+    *SETTINGS,
+    *_PRIORS,
+    *_LOOSE_META,
+}
 
 
-class Parameters(NamedTuple):
-    """The names in a hook's signature: first the network's outputs, and then the others."""
+class Parameters:
+    """The names in a hook's signature, and its default for ``rescale``."""
 
-    outputs: tuple[str, ...]
-    others: tuple[str, ...]
+    def __init__(self, names: Sequence[str], rescales: bool = False) -> None:
+        self.names, self.rescales, self._known = tuple(names), rescales, frozenset(names)
+        self.outputs = tuple(name for name in names if name not in _NOT_OUTPUTS)
 
     def bind(self, hook: str, args: tuple, kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        names = self.outputs + self.others
-        named = dict(zip(names, args), **kwargs)
+        named = dict(zip(self.names, args), **kwargs)
         # mmdet 2's hooks pass any other keyword on to the next.
-        if len(named) != len(args) + len(kwargs) or not (MMDET2 or set(names).issuperset(kwargs)):
-            raise TypeError(
-                f'{hook} takes {", ".join(names)}, but got {len(args)} arguments and {[*kwargs]}'
-            )
+        if len(named) != len(args) + len(kwargs) or not (MMDET2 or self._known.issuperset(kwargs)):
+            given = f'{len(args)} arguments and {[*kwargs]}'
+            raise TypeError(f'{hook} takes {", ".join(self.names)}, but got {given}')
         return named
 
 
@@ -40,14 +51,14 @@ class Call(NamedTuple):
     more: Mapping[str, Any]
 
     @classmethod
-    def of(cls, parameters: Parameters, named: dict[str, Any], one_image: bool) -> Call:
-        outputs = [named.pop(name, None) for name in parameters.outputs]
-        if one_image:
-            outputs = each_tensor(lambda tensor: tensor[None], outputs)
-            priors = named.pop(parameters.others[0])
-            loose = {key: named.pop(key) for key in ('img_shape', 'scale_factor') if key in named}
-            metas = [named.pop('img_meta', loose)]
+    def of(cls, parameters: Parameters, named: dict[str, Any]) -> Call:
+        outputs, priors = [named.pop(name, None) for name in parameters.outputs], None
+        if METAS in named:
+            metas = named.pop(METAS)
         else:
-            priors, metas = None, named.pop(METAS)
-        settings = named.pop('cfg', None), named.pop('rescale', False), named.pop('with_nms', True)
-        return cls(outputs, metas, priors, *settings, named)
+            priors = next((named.pop(name) for name in _PRIORS if name in named), None)
+            loose = {name: named.pop(name) for name in _LOOSE_META if name in named}
+            metas = [named.pop('img_meta', loose)]
+        cfg = named.pop('cfg', named.pop('rcnn_test_cfg', None))
+        rescale, with_nms = named.pop('rescale', parameters.rescales), named.pop('with_nms', True)
+        return cls(outputs, metas, priors, cfg, rescale, with_nms, named)

@@ -48,6 +48,8 @@ def beyond_stock(processor: PostProcessor, cfg: Any, unread: Iterable[str] = ())
     own, stock = _settings(options), _settings(parse(plain, processor.traits(stock=True)))
     lost = [name for name in own if not np.array_equal(own[name], stock[name])]
     nms = options.stages.suppression
+    if nms is not None and 'nms' in unread:
+        return [*lost, 'nms']
     if nms is None or nms.type in MMCV_SUPPRESSIONS:
         return lost
     if nms.type not in ('nms', 'soft_nms'):
@@ -74,7 +76,7 @@ def _true(conditions: Mapping[str, Any]) -> list[str]:
 def require_exportable(processor: PostProcessor, cfg: Any, exporter: str) -> None:
     """An export runs mmdet's code, or mmdeploy's, and never the plugin's."""
     family, nms = processor.family, processor.options(cfg).stages.suppression
-    if exporter == 'trace':
+    if exporter == 'trace' or 'nms' in family.unread_keys:  # no exporter suppresses queries
         lost = beyond_stock(processor, cfg, family.unread_keys)
     else:  # these emit plain NMS for each class, whatever the config says
         is_sized = (values.section('test_cfg', cfg).get('min_bbox_size') or 0) > 0
@@ -98,7 +100,8 @@ def _beyond_plain_nms(nms: Suppression) -> list[str]:
 
 def require_nothing_skipped(processor: PostProcessor) -> None:
     """For a head that has made its detections without the plugin."""
-    lost = beyond_stock(processor, processor.cfg())
+    unread = processor.family.unread_keys * ('nms' in processor.family.unread_keys)
+    lost = beyond_stock(processor, processor.cfg(), unread)
     asked = sorted(processor.options().asked - {'class_names'})
     if lost or asked:
         raise OptionError(

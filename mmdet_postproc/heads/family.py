@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar, Iterable, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, ClassVar, Iterable, Mapping, NamedTuple, Sequence
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from ..core.select import Outputs, Selected
 from .calls import Call, Parameters
+from .dialect import IMAGE
+from .tensors import each_tensor
 
 
 class Picks(NamedTuple):
     """The selected candidates of one image, for ``postproc_decode``. Tensors are on the CPU."""
 
-    priors: Any  # (n, 2) points or (n, 4) anchors, as the head's prior generator gives them
+    priors: Any  # (n, 2) points, (n, 4) anchors or RoIs, or (n,) numbers of queries
     preds: Tensor  # (n, k) float32: each prior's channels of the box prediction maps
     levels: Tensor  # (n,) int64
     level_strides: Tensor  # (levels, 2) float32: x and y
@@ -36,6 +40,8 @@ class Family:
     """
 
     package: ClassVar[str]
+    #: The mixin that a user's head of this kind takes.
+    mixin: ClassVar[str]
     #: The heads that get a twin, abstract bases that get none, and the heads that cannot be served
     #: with the reason. These and ``replaces`` are not inherited.
     heads: ClassVar[list[str]]
@@ -43,10 +49,13 @@ class Family:
     refused: ClassVar[dict[str, str]]
     #: The hooks that the first of the classes defines, and that this family stands in for.
     replaces: ClassVar[list[str]]
+    #: Of a head with several stock bases, a family that replaces a hook or says this comes first.
+    decides: ClassVar[bool] = False
     #: Stock methods whose work the plugin does by other means, so an override would never run.
     bypasses: ClassVar[list[str]] = []
     #: The signature of each hook.
-    parameters: ClassVar[Mapping[str, Parameters]]
+    parameters: ClassVar[Mapping[str, Parameters]] = {}
+    image_hook: ClassVar[str] = IMAGE
     #: Values of ``HeadTraits``: what the stock heads do when the config is silent.
     traits: ClassVar[Mapping[str, Any]] = {}
     #: Keys of ``test_cfg`` that the plugin applies and the stock heads never read.
@@ -54,6 +63,8 @@ class Family:
     #: Whether ``decode`` gives the score factors, and whether ``carried`` gives any field.
     decodes_factor: ClassVar[bool] = False
     carries_fields: ClassVar[bool] = False
+    #: The head's ``num_classes`` then says nothing.
+    takes_classes_from_prompt: ClassVar[bool] = False
     #: The hooks that get the decoded candidates, if a user overrides one.
     finishers: ClassVar[list[str]] = []
 
@@ -70,9 +81,28 @@ class Family:
     def __init__(self, head: Any) -> None:
         self.head = head
 
+    def worker(self) -> Any:
+        """The module whose hooks reach the plugin."""
+        return self.head
+
     def live_traits(self) -> dict[str, Any]:
         """The traits that depend on how the head was built."""
         return dict(num_classes=getattr(self.head, 'num_classes', None))
+
+    def seen_traits(self, outputs: Outputs) -> dict[str, Any]:
+        """Those that only its outputs tell."""
+        return {}
+
+    def leaves_to_stock(self, call: Call) -> bool:
+        return False
+
+    def as_batch(self, outputs: list[Any]) -> list[Any]:
+        """The outputs that the hook for one image gets, as a batch of one."""
+        return each_tensor(lambda tensor: tensor[None], outputs)
+
+    def batches(self, call: Call) -> Sequence[Call]:
+        """The parts of a batch to work on together."""
+        return (call,)
 
     def stock_activation(self) -> Any:
         """A value of ``Outputs.activation``."""
@@ -89,6 +119,14 @@ class Family:
         """For each image, an object with ``strides`` that gives the priors ``at`` a selection."""
         raise NotImplementedError
 
+    def picks(self, selected: Selected, priors: Any, img_shape: Any) -> Picks:
+        tensors = map(torch.from_numpy, (selected.preds, selected.levels, priors.strides))
+        return Picks._make((priors.at(selected), *tensors, img_shape))
+
+    def labels(self, selected: Selected) -> np.ndarray:
+        """Boxes of different labels do not suppress each other."""
+        return selected.labels
+
     def decode(self, picks: Picks) -> Any:
         """What ``postproc_decode`` does unless a user overrides it."""
         raise NotImplementedError
@@ -103,9 +141,9 @@ class Family:
         """The last step, on the detections of an image."""
         return results
 
-    def image_by_image(self, call: Call) -> list[Any]:
+    def image_by_image(self, call: Call, stock: Callable[[], list[Any]]) -> list[Any]:
         """Go through a batch in mmdet's loop, which calls a user's hook for each image."""
-        raise NotImplementedError
+        return stock()
 
     def finisher_arguments(self, call: Call, image: int) -> dict[str, Any]:
         """What the first of ``finishers`` takes beyond the usual."""

@@ -5,10 +5,8 @@ from __future__ import annotations
 import functools
 from typing import Any, Callable
 
-from mmdet.models.dense_heads.base_dense_head import BaseDenseHead
 from mmdet.models.detectors.lad import LAD
 from mmdet.models.detectors.two_stage import TwoStageDetector
-from mmdet.models.roi_heads.base_roi_head import BaseRoIHead
 
 from ..errors import OptionError
 from ..stack import MMDET2
@@ -16,14 +14,15 @@ from .asking import find_heads
 from .bases import Declarations
 from .compatibility import lost_in_stock_merge
 from .dialect import HOOKS
-from .family import FAMILIES, refusal
+from .family import FAMILIES, refusal, stock_bases
 from .processor import PostProcessor
+from .roi.box_families import Boxes
 from .twins import stock_class, twin_of
 
 
 def install() -> None:
     heads = list(filter(None, map(stock_class, FAMILIES)))
-    for cls in (*heads, BaseRoIHead, TwoStageDetector):
+    for cls in (*heads, TwoStageDetector):
         if not hasattr(cls, 'test_cfg'):
             _guard_attribute(cls, 'test_cfg', _check_test_cfg)
     for cls in heads:
@@ -43,12 +42,16 @@ def how_to_serve(cls: type) -> str:
         return reason
     if twin_of(cls):
         return f"Set the head's type to 'PostProc{name}'"
-    if issubclass(cls, BaseDenseHead):
+    if issubclass(cls, TwoStageDetector):
+        return 'A two-stage detector takes it in test_cfg.rcnn, and its RPN in test_cfg.rpn'
+    for family in stock_bases(cls.__mro__).values():
+        if issubclass(family, Boxes):
+            return "Make the RoI head's type a twin, such as 'PostProcStandardRoIHead'"
         return (
-            f'Add the mixin: register class {name}WithPostProc({name}, PostProcMixin), with {name} '
-            f"from {cls.__module__}, and make that the head's type"
+            f'Add the mixin: register class {name}WithPostProc({name}, {family.mixin}), with '
+            f"{name} from {cls.__module__}, and make that the head's type"
         )
-    return 'mmdet_postproc serves only dense heads; an RPN reads test_cfg.rpn.postproc'
+    return "It derives from none of mmdet's dense, query or RoI heads"
 
 
 def _guard_attribute(cls: type, name: str, check: Callable[[Any, Any], None]) -> None:
@@ -107,7 +110,7 @@ def _check_stock_tta(wrapper: Any, cfg: Any) -> None:
     if getattr(wrapper, 'keeps_postproc_options', False):
         return
     lost = ['tta_cfg.postproc'] * _has_options(cfg)
-    for head in find_heads(wrapper.module).values():
+    for head in find_heads(wrapper.module):
         lost += lost_in_stock_merge(PostProcessor(head).options(), cfg)
     if lost:
         raise OptionError(

@@ -4,7 +4,7 @@ from ..stack import MMDET2
 from . import guards, twins
 from .dialect import REGISTRY
 
-for _cls in (twins.PostProcMixin, *twins.TWINS.values()):
+for _cls in (*twins.MIXINS.values(), *twins.TWINS.values()):
     REGISTRY.register_module(module=_cls)
 if not MMDET2:
     from .v3 import tta

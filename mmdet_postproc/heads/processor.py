@@ -13,15 +13,15 @@ from torch import Tensor
 
 from ..core import pipeline
 from ..core.candidates import Candidates, Detections
-from ..core.options import HeadTraits, Options, ViewPlan, cached, parse, plan_views
-from ..core.select import Outputs, Selected, scan, trim
+from ..core.options import HeadTraits, Options, Selection, ViewPlan, cached, parse, plan_views
+from ..core.select import CPU, Outputs, Selected, scan, trim
+from ..core.select.shortlist import attempts, is_final
 from ..errors import InputError, OptionError
 from . import compatibility
 from .asking import Answer, Request, asking, requests_at
 from .bases import Declarations
 from .calls import Call, Meta
 from .dialect import BATCH, FINISH, IMAGE, PREDICT, results
-from .family import Picks
 from .tensors import to_host
 
 _handing_over: set[Any] = set()
@@ -47,21 +47,22 @@ class PostProcessor:
         self.head, self.profile = head, head.postproc_profile
         self.family = self.profile.family(head)
 
-    def traits(self, has_factor: bool | None = None, stock: bool = False) -> HeadTraits:
-        """What the head does when the config is silent; or what its ``stock`` base does."""
-        fields = {**self.profile.traits, **self.family.live_traits()}
+    def traits(self, stock: bool = False, **seen: Any) -> HeadTraits:
+        """What the head does when the config is silent; or what its ``stock`` base does.
+
+        ``seen`` are the fields that a prediction has shown.
+        """
+        fields = {**self.profile.traits, **self.family.live_traits(), **seen}
         if self.profile.defaults and not stock:
             fields.update(self.profile.defaults, declared=frozenset(self.profile.defaults))
-        if has_factor is not None:
-            fields['has_factor'] = has_factor
         return HeadTraits(**fields)
 
     def cfg(self, given: Any = None) -> Any:
         return getattr(self.head, 'test_cfg', None) if given is None else given
 
-    def options(self, cfg: Any = None, has_factor: bool | None = None) -> Options:
+    def options(self, cfg: Any = None, **seen: Any) -> Options:
         """The checked options in force for ``cfg``, or for the head's ``test_cfg`` as it is now."""
-        return cached(parse, self.cfg(cfg), self.traits(has_factor))
+        return cached(parse, self.cfg(cfg), self.traits(**seen))
 
     def view_plan(self, tta_cfg: Any, key: str) -> ViewPlan:
         return cached(plan_views, (self.cfg(), tta_cfg), self.traits(), key)
@@ -77,79 +78,105 @@ class PostProcessor:
 
     def dispatch(self, hook: str, args: tuple, kwargs: dict[str, Any]) -> Any:
         """Choose between mmdet's own code for an export, a user's override and the fast path."""
+
+        def stock() -> Any:
+            return getattr(self.head.postproc_stock(), hook)(*args, **kwargs)
+
         exporter = 'onnx_export' if hook == 'onnx_export' else compatibility.exporter()
         if exporter is not None:
-            given = [a for a in (*args, kwargs.get('cfg')) if compatibility.is_test_cfg(a)]
+            given = [a for a in (*args, *kwargs.values()) if compatibility.is_test_cfg(a)]
             compatibility.require_exportable(self, self.cfg(*given[-1:]), exporter)
-            return getattr(self.head.postproc_stock(), hook)(*args, **kwargs)
+            return stock()
         for request in requests_at(self.head):
             if hook == (PREDICT if self.is_overridden(BATCH) else BATCH):
                 request.replays.append(functools.partial(self.dispatch, hook, args, kwargs))
         if hook == PREDICT:
-            return self._predict_from_features(args, kwargs)
+            return self.must_be_reached(stock) if self.profile.traits['shares_cfg'] else stock()
 
-        parameters = self.family.parameters[hook]
+        family, parameters = self.family, self.family.parameters.get(hook)
+        if parameters is None:
+            compatibility.require_nothing_skipped(self)
+            return stock()
         named = parameters.bind(hook, args, kwargs)
         if hook == FINISH:
             return self._finish_given(named)
         if hook not in (BATCH, IMAGE):
-            return getattr(self.family, hook)(**named)
-        call = Call.of(parameters, named, one_image=hook == IMAGE)
-        if hook == IMAGE:
-            return self.predict(call)[0]
-        return self.family.image_by_image(call) if self.is_overridden(IMAGE) else self.predict(call)
+            return getattr(family, hook)(**named)
+        call = Call.of(parameters, named)
+        if family.leaves_to_stock(call):
+            return stock()
+        if hook == family.image_hook:
+            return self.predict(call._replace(outputs=family.as_batch(call.outputs)))[0]
+        if self.is_overridden(IMAGE):
+            return family.image_by_image(call, stock)
+        return [found for part in family.batches(call) for found in self.predict(part)]
 
     def predict(self, call: Call) -> list[Any]:
         """From the network's outputs to mmdet's results, for each image."""
-        family, batch = self.family, []
-        outputs = family.outputs(*call.outputs)
-        device = outputs.cls.levels[0].device
-        users_finish = any(map(self.is_overridden, family.finishers))
-        for image, (selected, boxes, options) in enumerate(self._select(call, outputs)):
-            if users_finish:
-                fields = self._fields(call, outputs, image, selected, options)
-                batch.append(self._hand_to_user(call, image, selected, boxes, fields, outputs))
-                continue
-            # Otherwise the candidates never become tensors.
-            array, sizes = results.rescaled(boxes, call.metas[image], call.rescale)
-            found = Candidates(array, selected.scores, selected.labels, selected.factors, sizes)
-            kept = self._run(found, options, call.with_nms, device, by_plugin=True)
-            fields = {}
-            if options.extra_fields or family.carries_fields:
-                fields = self._fields(call, outputs, image, selected.take(kept.rows), options)
-            packed = results.packed(kept, boxes, fields, call.with_nms, device)
-            batch.append(family.completed(packed, call, image))
-        return batch
+        outputs = self.family.outputs(*call.outputs)
+        options = self._options_for(call, outputs)
+        if any(map(self.is_overridden, self.family.finishers)):
+            images = self._select(call, outputs, options, options.selection)
+            return [self._hand_to_user(call, outputs, *image) for image in images]
 
-    def _select(self, call: Call, outputs: Outputs) -> Iterator[tuple[Selected, Any, Options]]:
-        """The candidates of each image, their boxes, and the options in force for them."""
-        has_factor: bool | None = outputs.factor is not None
-        if not has_factor and (self.family.decodes_factor or self.has_own_decoding()):
-            has_factor = self.profile.traits.get('has_factor')  # None: only decoding can tell
-        options = self.options(call.cfg, has_factor)
-        selection = options.selection
+        # Most candidates can never reach the output, so the best few are tried first. Each try
+        # makes a device wait again, and someone who has asked for the candidates wants all.
+        device = outputs.cls.levels[0].device
+        done: dict[int, Any] = {}
+        wants_all = not call.with_nms or any(r.wants_all for r in requests_at(self.head))
+        for selection in attempts(options, 1 if wants_all else 3 if device == CPU else 2):
+            images = self._select(call, outputs, options, selection, skip=set(done))
+            for image, selected, boxes, own in images:
+                meta, labels = call.metas[image], self.family.labels(selected)
+                array, sizes = results.rescaled(boxes, meta, call.rescale)
+                found = Candidates(array, selected.scores, labels, selected.factors, sizes)
+                answer = Answer(found, own, True, None if call.rescale else meta)
+                kept = self._run(answer, call.with_nms, device)
+                size, stages = selection.nms_pre, own.stages
+                if selection is options.selection or is_final(kept, selected, size, stages):
+                    done[image] = self._results(call, outputs, image, selected, boxes, own, kept)
+            if len(done) == len(call.metas):
+                break
+        return [done[image] for image in range(len(done))]
+
+    def _expects_factor(self, outputs: Outputs) -> bool | None:
+        """None where only decoding can tell."""
+        if outputs.factor is None and (self.family.decodes_factor or self.has_own_decoding()):
+            return self.profile.traits.get('has_factor')
+        return outputs.factor is not None
+
+    def _options_for(self, call: Call, outputs: Outputs, has_factor: bool | None = None) -> Options:
+        has_factor = self._expects_factor(outputs) if has_factor is None else has_factor
+        return self.options(call.cfg, has_factor=has_factor, **self.family.seen_traits(outputs))
+
+    def _select(
+        self, call: Call, outputs: Outputs, options: Options, selection: Selection, skip: Any = ()
+    ) -> Iterator[tuple[int, Selected, Any, Options]]:
+        """Each image's number, its candidates, their boxes, and the options in force for them."""
+        has_factor = self._expects_factor(outputs)
         needs_factor = 'fused' in (selection.threshold_on, selection.topk_on)
         decode_first = needs_factor and outputs.factor is None and has_factor is not False
-
+        priors = self.family.priors(call, outputs)
         batch = scan(outputs, selection, options.stages.fusion, len(call.metas))
-        for selected, meta, priors in zip(batch, call.metas, self.family.priors(call, outputs)):
+        for image, selected in enumerate(batch):
+            if image in skip:
+                continue
             if not decode_first:
                 selected = selected.take(trim(selected, selection, options.stages.fusion))
-            selected, boxes = self._decode(selected, priors, meta)
+            selected, boxes = self._decode(selected, priors[image], call.metas[image])
             if has_factor != (selected.factors is not None):
-                options = self.options(call.cfg, selected.factors is not None)
+                options = self._options_for(call, outputs, selected.factors is not None)
             if decode_first:
                 rows = trim(selected, selection, options.stages.fusion)
                 selected, boxes = selected.take(rows), boxes[torch.from_numpy(rows)]
-            yield selected, boxes, options
+            yield image, selected, boxes, options
 
     def has_own_decoding(self) -> bool:
         method = getattr(self.head.postproc_decode, '__func__', None)
         return method is not Declarations.postproc_decode
 
     def _decode(self, selected: Selected, priors: Any, meta: Meta) -> tuple[Selected, Any]:
-        tensors = map(torch.from_numpy, (selected.preds, selected.levels, priors.strides))
-        picks = Picks._make((priors.at(selected), *tensors, meta.get('img_shape')))
+        picks = self.family.picks(selected, priors, meta.get('img_shape'))
         boxes, count = self.head.postproc_decode(picks), len(selected.scores)
         if isinstance(boxes, tuple) and len(boxes) == 2:
             boxes, factors = boxes
@@ -174,10 +201,27 @@ class PostProcessor:
         extra = results.extra_fields(options.extra_fields, outputs, image, selected)
         return {**extra, **self.family.carried(call, outputs, image, selected)}
 
+    def _results(
+        self,
+        call: Call,
+        outputs: Outputs,
+        image: int,
+        selected: Selected,
+        boxes: Any,
+        options: Options,
+        kept: Detections,
+    ) -> Any:
+        fields, device = {}, outputs.cls.levels[0].device
+        if options.extra_fields or self.family.carries_fields:
+            fields = self._fields(call, outputs, image, selected.take(kept.rows), options)
+        packed = results.packed(kept, boxes, fields, call.with_nms, device)
+        return self.family.completed(packed, call, image)
+
     def _hand_to_user(
-        self, call: Call, image: int, selected: Selected, boxes: Any, fields: Any, outputs: Outputs
+        self, call: Call, outputs: Outputs, image: int, selected: Selected, boxes: Any, own: Options
     ) -> Any:
         call = call._replace(cfg=self.cfg(call.cfg))
+        fields = self._fields(call, outputs, image, selected, own)
         args, kwargs = results.finish_arguments(call, image, selected, boxes, fields, outputs)
         kwargs.update(self.family.finisher_arguments(call, image))
         with asking([self.head], Request(is_handing_over=True)):
@@ -192,39 +236,36 @@ class PostProcessor:
     def _finish_given(self, named: dict[str, Any]) -> Any:
         """The stages after decoding, on candidates that a user's code passes in."""
         boxes, scores, labels, factors, meta = results.given_candidates(named)
-        count, with_nms = 0 if boxes is None else len(boxes), named.get('with_nms', True)
+        count, rescale = 0 if boxes is None else len(boxes), named.get('rescale', False)
         self._require_rows(FINISH, 'boxes', boxes, count, 2)
         for what, value in dict(scores=scores, labels=labels, factors=factors).items():
             if value is not None or what != 'factors':
                 self._require_rows(FINISH, what, value, count, 1)
-        array, sizes = results.rescaled(boxes, meta, named.get('rescale', False))
+        array, sizes = results.rescaled(boxes, meta, rescale)
         factors = None if factors is None else to_host(factors)
         found = Candidates(array, to_host(scores), to_host(labels, torch.int64), factors, sizes)
-        options = self.options(named.get('cfg'), factors is not None)
+        options = self.options(named.get('cfg'), has_factor=factors is not None)
         ours = any(request.is_handing_over for request in requests_at(self.head))
         rows = np.arange(count) if ours else compatibility.own_selection_rows(self, found, options)
-        kept = self._run(found.take(rows), options, with_nms, scores.device, ours)
+        answer = Answer(found.take(rows), options, ours, meta if not rescale else None)
+        kept = self._run(answer, named.get('with_nms', True), scores.device)
         return results.repacked(kept._replace(rows=rows[kept.rows]), named, scores.device)
 
-    def _run(
-        self, found: Candidates, options: Options, with_nms: bool, device: Any, by_plugin: bool
-    ) -> Detections:
-        if with_nms and not options.has_nms_key:
+    def _run(self, answer: Answer, with_nms: bool, device: Any) -> Detections:
+        if with_nms and not answer.options.has_nms_key:
             raise OptionError('test_cfg has no nms: give one, or nms=None to skip suppression')
-        stages = options.stages
+        stages = answer.options.stages
         for request in requests_at(self.head):
-            request.answers.append(Answer(self.head, found, options, by_plugin))
+            request.answers.append(answer)
+            request.answered_by = self.head
             if request.stages is not None:
                 stages = dataclasses.replace(request.stages, fusion=stages.fusion)
-        return pipeline.run(found, stages, with_nms, device=device)
+        return pipeline.run(answer.candidates, stages, with_nms, device=device)
 
-    def _predict_from_features(self, args: tuple, kwargs: dict[str, Any]) -> Any:
-        """mmdet's own method, which calls the hooks. A user's may never come back to the plugin."""
-        stock = getattr(self.head.postproc_stock(), PREDICT)
-        if not self.profile.traits['shares_cfg']:
-            return stock(*args, **kwargs)
-        with asking([self.head], Request()) as request:
-            batch = stock(*args, **kwargs)
-        if not request.answers and any(map(results.count, batch)):
+    def must_be_reached(self, predict: Callable[[], Any]) -> Any:
+        """Run mmdet's method, which calls the hooks. A user's may never come back to the plugin."""
+        with asking([self.head], Request(wants_all=False)) as request:
+            batch = predict()
+        if not request.answers and not compatibility.exporter() and any(map(results.count, batch)):
             compatibility.require_nothing_skipped(self)
         return batch

@@ -9,9 +9,14 @@ from typing import Any
 from ..stack import MMDET2
 from .dense.mixin import PostProcMixin
 from .family import FAMILIES, family_of
+from .query.mixin import PostProcQueryMixin
+from .roi.mixin import PostProcRoIMixin
 
 if not MMDET2:
     from .v3.tta import PostProcTTAModel  # noqa: F401
+
+
+MIXINS = {cls.__name__: cls for cls in (PostProcMixin, PostProcQueryMixin, PostProcRoIMixin)}
 
 
 def stock_class(name: str) -> type | None:
@@ -26,12 +31,12 @@ def twin_of(cls: type) -> type | None:
     return TWINS.get(f'PostProc{cls.__name__}') if family_of(cls) else None
 
 
-def _twin(stock: type) -> type:
+def _twin(full_name: str, stock: type) -> type:
     name = f'PostProc{stock.__name__}'
     doc = f'``{stock.__name__}`` with the post-processing of mmdet_postproc.'
     body: dict[str, Any] = {'__module__': __name__, '__doc__': doc}
     try:
-        return type(name, (stock, PostProcMixin), body)
+        return type(name, (stock, MIXINS[FAMILIES[full_name].mixin]), body)
     except TypeError as error:  # someone has edited this stock head, and the others still work
         reason = str(error)
 
@@ -42,6 +47,6 @@ def _twin(stock: type) -> type:
 
 
 _served = (f'{f.package}.{name}' for f in dict.fromkeys(FAMILIES.values()) for name in f.heads)
-_twins = map(_twin, filter(None, map(stock_class, _served)))
+_twins = (_twin(name, cls) for name in _served for cls in filter(None, [stock_class(name)]))
 TWINS = {twin.__name__: twin for twin in sorted(_twins, key=lambda twin: twin.__name__.lower())}
 globals().update(TWINS)  # where pickle looks for them

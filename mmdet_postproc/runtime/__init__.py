@@ -8,8 +8,8 @@
     Gives a command mmdet's ``--cfg-options``, as the dict ``args.cfg_options``.
 ``load_config(path, options=None)``, ``to_plugin(config)``
     Read a config, and make a copy of it whose head is the plugin's.
-``head_site(config)``
-    Where the config keeps its head and that head's ``test_cfg``, as a :class:`Site`.
+``head_sites(config)``, ``head_site(config)``
+    Where the config keeps its heads and their ``test_cfg``; and the one that has the last word.
 ``is_pure_python(config)``
     Whether it is in mmengine's style that imports classes, which cannot have a ``_base_``.
 ``plain(config)``
@@ -20,8 +20,9 @@
     The detector on the CPU, in evaluation mode.
 ``declared_names(config, split)``, ``class_names(data_set, detector, head)``
     The data set's class names, and those on which it, the checkpoint and the head agree.
-``predict_tensor(detector, image)``
-    One prediction on a prepared image of the shape (1, 3, H, W).
+``predict_tensor(detector, image, classes)``
+    One prediction on a prepared image of the shape (1, 3, H, W). A detector that needs them gets
+    one proposal, or the classes as its prompt.
 ``run_test(config, detector)``
     mmdet's own test loop over the test split, as an :class:`Evaluation`.
 ``Split(config, name)``
@@ -49,6 +50,7 @@ if TYPE_CHECKING:
         coco_test_options,
         declared_names,
         head_site,
+        head_sites,
         is_pure_python,
         load_config,
         plain,
@@ -70,6 +72,7 @@ __all__ = [
     'coco_test_options',
     'declared_names',
     'head_site',
+    'head_sites',
     'is_pure_python',
     'load_config',
     'plain',

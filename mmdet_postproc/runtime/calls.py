@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -16,7 +17,7 @@ from ..heads.dialect import BATCH
 from ..stack import MMDET2
 from .common import Prediction, explained
 from .names import agreed_names
-from .sites import Site, at, detectors
+from .sites import HEAD_KEYS, Site, at, detectors
 
 if MMDET2:
     from . import mmdet2 as backend
@@ -49,24 +50,31 @@ def imported_modules(config: Any) -> list[str]:
     return [imports] if isinstance(imports, str) else list(imports)
 
 
-def head_site(config: Any, keys: Sequence[str] = ('bbox_head',)) -> Site:
-    """The outermost head under one of these keys."""
+def head_sites(config: Any) -> list[Site]:
+    """The heads of the outermost detector. The first is the one that makes the detections."""
     settings = backend.plain(config)
     for detector in detectors(settings.get('model')):
-        for key in keys:
-            head = at(settings, detector).get(key)
-            if not (isinstance(head, dict) and 'type' in head):
-                continue
-            outer = (at(settings, detector[: i + 1]) for i in range(len(detector)))
-            scopes = [part['_scope_'] for part in (*outer, head) if '_scope_' in part]
-            name = head['type']
-            with explained(f'cannot find the head {name!r}'):
-                backend.enter_scope(config)
-                cls = backend.find_class(name, *scopes[-1:]) if isinstance(name, str) else name
-            if cls is None:
-                raise InputError(f'the head {name!r} is not registered: check custom_imports')
-            return Site(detector, key, name, cls)
-    raise InputError(f'the config has no model.{" or ".join(keys)}, also not in a nested detector')
+        heads = {key: at(settings, detector).get(key) for key in HEAD_KEYS}
+        keys = [key for key, head in heads.items() if isinstance(head, dict) and 'type' in head]
+        if keys:
+            return [_site(config, settings, detector, key) for key in keys]
+    raise InputError('the config has no model.bbox_head or roi_head, also not in a nested detector')
+
+
+def _site(config: Any, settings: Any, detector: tuple[str, ...], key: str) -> Site:
+    place = (*detector, key)
+    parts = [at(settings, place[: depth + 1]) for depth in range(len(place))]
+    name, scopes = parts[-1]['type'], [part['_scope_'] for part in parts if '_scope_' in part]
+    with explained(f'cannot find the head {name!r}'):
+        backend.enter_scope(config)
+        cls = backend.find_class(name, *scopes[-1:]) if isinstance(name, str) else name
+    if cls is None:
+        raise InputError(f'the head {name!r} is not registered: check custom_imports')
+    return Site(detector, key, name, cls)
+
+
+def head_site(config: Any) -> Site:
+    return head_sites(config)[0]
 
 
 def to_plugin(config: Any) -> Any:
@@ -78,7 +86,7 @@ def to_plugin(config: Any) -> Any:
     if not site.has_plugin:
         at(settings, site.head)['type'] = site.twin_type()
 
-    nms = (at(settings, site.detector).get('test_cfg') or {}).get('nms')
+    nms = functools.reduce(lambda part, key: part.get(key) or {}, (*site.test_cfg, 'nms'), settings)
     if isinstance(nms, dict) and str(nms.get('type')).startswith('mmcv.ops.'):
         nms['type'] = nms['type'].rpartition('.')[2]  # a pure-Python config's `type=nms`
 
@@ -142,6 +150,8 @@ def class_names(data_set: Sequence[str], detector: nn.Module, head: Any) -> list
         'the data set': data_set,
         'the checkpoint': getattr(detector, 'checkpoint_classes', None),
     }
+    if head.postproc_profile.family.takes_classes_from_prompt:
+        return list(lists['class_names'] or data_set)
     return agreed_names(lists, head.num_classes)
 
 

@@ -25,6 +25,8 @@ ANY_CLASS = -1
 #: What ``Split.evaluator`` is where the config scores by COCO's rules.
 COCO_METRIC = 'CocoMetric'
 
+#: For a detector that has no RPN, as Fast R-CNN.
+PROPOSAL = (8.0, 8.0, 72.0, 72.0)
 #: The keys under which mmdet notes an image's size at each step of its preparation.
 SHAPE_KEYS = ('ori_shape', 'img_shape', 'pad_shape', 'batch_input_shape')
 

@@ -28,6 +28,7 @@ from .common import (
     CROWD,
     DIFFICULT,
     OBJECT,
+    PROPOSAL,
     SHAPE_KEYS,
     Evaluation,
     Prediction,
@@ -172,11 +173,12 @@ def predict(
         yield [_join_classes(r[0] if isinstance(r, tuple) else r) for r in results]
 
 
-def predict_tensor(detector: nn.Module, image: torch.Tensor) -> Any:
+def predict_tensor(detector: nn.Module, image: torch.Tensor, classes: Sequence[str]) -> Any:
     size = tuple(image.shape[2:])
     meta = dict(dict.fromkeys(SHAPE_KEYS, (*size, 3)), batch_input_shape=size)
     geometry = dict(scale_factor=np.ones(4, np.float32), flip=False)
-    return detector.simple_test(image, [{**meta, **geometry}], rescale=True)
+    given = [] if getattr(detector, 'with_rpn', True) else [[torch.tensor([PROPOSAL])]]
+    return detector.simple_test(image, [{**meta, **geometry}], *given, rescale=True)
 
 
 def run_test(config: Config, detector: nn.Module) -> Evaluation:

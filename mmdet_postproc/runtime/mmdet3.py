@@ -18,6 +18,7 @@ from mmengine.hooks import Hook
 from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import init_default_scope
 from mmengine.runner import CheckpointLoader, Runner, autocast
+from mmengine.structures import InstanceData
 from torch import nn
 
 from .annotations import check_categories, coco_truths
@@ -26,6 +27,7 @@ from .common import (
     CROWD,
     DIFFICULT,
     OBJECT,
+    PROPOSAL,
     SHAPE_KEYS,
     Evaluation,
     Prediction,
@@ -160,9 +162,12 @@ def predict(
         yield list(map(_detections, results))
 
 
-def predict_tensor(detector: nn.Module, image: torch.Tensor) -> Any:
+def predict_tensor(detector: nn.Module, image: torch.Tensor, classes: Sequence[str]) -> Any:
     meta = dict(dict.fromkeys(SHAPE_KEYS, tuple(image.shape[2:])), scale_factor=(1.0, 1.0))
-    return detector.predict(image, [DetDataSample(metainfo=meta)])
+    sample = DetDataSample(metainfo=dict(meta, text=tuple(classes), custom_entities=True))
+    if not getattr(detector, 'with_rpn', True):
+        sample.proposals = InstanceData(bboxes=torch.tensor([PROPOSAL]))
+    return detector.predict(image, [sample])
 
 
 def run_test(config: Config, detector: nn.Module) -> Evaluation:

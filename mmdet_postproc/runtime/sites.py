@@ -12,6 +12,10 @@ from ..heads.bases import Declarations
 from ..heads.guards import how_to_serve
 from ..heads.twins import twin_of
 
+#: The keys that hold a head, from the one that has the last word, with its part of ``test_cfg``.
+_PARTS = {'roi_head': ['rcnn'], 'bbox_head': [], 'rpn_head': ['rpn']}
+HEAD_KEYS = tuple(_PARTS)
+
 
 class Site(NamedTuple):
     """A head in a config. A tracker or a semi-supervised model nests its detector."""
@@ -28,7 +32,7 @@ class Site(NamedTuple):
 
     @property
     def test_cfg(self) -> tuple[str, ...]:
-        return (*self.detector, 'test_cfg', *['rpn'] * (self.key == 'rpn_head'))
+        return (*self.detector, 'test_cfg', *_PARTS[self.key])
 
     @property
     def has_plugin(self) -> bool:

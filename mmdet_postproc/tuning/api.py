@@ -28,6 +28,8 @@ from .search.result import Result
 from .search.run import expected_passes, search
 from .work_dir import claimed
 
+_BOXES_ONLY = 'This tunes and scores boxes. Masks follow their boxes, and are not scored here.'
+
 
 def tune(
     config: str | Path,
@@ -71,7 +73,7 @@ def tune(
             [sample.path for sample in data.samples],
         )
         trials = Trials(found, network.traits, network.start, rules)
-        notes = _notes(network.settings, data)
+        notes = [*_notes(network.settings, data), *[_BOXES_ONLY] * network.has_masks]
         return _search_and_write(trials, plan, work_dir, origin, notes, progress)
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from bench import scenes, zoo
+from bench import row_heads, scenes, zoo
 from bench.heads import mapped
 from toy import METAS, assert_identical, assert_same, results, scene
 
@@ -68,6 +68,43 @@ def test_only_survivors_are_copied_when_everything_passes(name):
     outputs = scenes.head_outputs(head, (640, 640), 5, 0)
     zoo.predict(head, remote(outputs), METAS[:1])
     assert 0 < sum(waits) < sum(4 * level.numel() for level in outputs[0]) / 7
+
+
+def row_jobs(name, batch):
+    """A function from outputs to the detections, and generated outputs."""
+    metas = METAS[:1] * batch
+    if name == 'RPNHead':
+        head = row_heads.build_rpn(True)
+        outputs = scenes.head_outputs(head, (64, 64), 5, 0, batch)
+        return lambda o: list(map(row_heads.unpack_proposals, zoo.predict(head, o, metas))), outputs
+    if name in row_heads.QUERY_HEADS:
+        head = row_heads.build_query(name, True)
+        outputs = row_heads.query_outputs(head, 450, 0, batch)
+        return lambda o: list(map(zoo.unpack, row_heads.predict_query(head, o, metas))), outputs
+    head = row_heads.build_roi(name, True)
+    outputs = row_heads.box_outputs(head, [50 + 9 * image for image in range(batch)], 5, 0)
+    return lambda o: list(map(zoo.unpack, row_heads.predict_boxes(head, o, metas))), outputs
+
+
+ROW_HEADS = ['RPNHead', *row_heads.QUERY_HEADS, 'StandardRoIHead', 'StandardRoIHead, SABL']
+ROW_HEADS += ['StandardRoIHead, Seesaw', 'CascadeRoIHead', 'GridRoIHead', 'SparseRoIHead']
+
+
+@pytest.mark.parametrize('name', ROW_HEADS)
+@pytest.mark.parametrize('batch', [1, 3])
+def test_rois_proposals_and_queries_on_the_device_path(name, batch):
+    predict, outputs = row_jobs(name, batch)
+    expected = predict(outputs)
+    assert_same(predict(remote(outputs)), expected)
+    # mmdet 2 asks a box head for one image at a time.
+    assert len(waits) == 2 * (batch if zoo.MMDET2 and 'RoI' in name else 1)
+
+
+@needs_cuda
+@pytest.mark.parametrize('name', ROW_HEADS)
+def test_rois_proposals_and_queries_on_cuda(name):
+    predict, outputs = row_jobs(name, 3)
+    assert_same(predict(mapped(torch.Tensor.cuda, outputs)), predict(outputs))
 
 
 @needs_cuda

@@ -49,13 +49,13 @@ def test_and_when_a_call_brings_it(name):
     'pattern, key, message',
     [
         ('centernet/centernet_r*18_*140e_coco.py', None, 'peaks of a heat map'),
-        ('detr/detr_r50_*150e_coco.py', None, 'learned queries'),
-        ('faster_rcnn/faster?rcnn_r50_fpn_1x_coco.py', 'rpn', 'makes proposals'),
-        ('faster_rcnn/faster?rcnn_r50_fpn_1x_coco.py', 'rcnn', 'only dense heads'),
-        ('faster_rcnn/faster?rcnn_r50_fpn_1x_coco.py', None, 'only dense heads'),
+        ('detr/detr_r50_*150e_coco.py', None, "'PostProcDETRHead'"),
+        ('faster_rcnn/faster?rcnn_r50_fpn_1x_coco.py', 'rpn', "'PostProcRPNHead'"),
+        ('faster_rcnn/faster?rcnn_r50_fpn_1x_coco.py', 'rcnn', "'PostProcStandardRoIHead'"),
+        ('faster_rcnn/faster?rcnn_r50_fpn_1x_coco.py', None, 'takes it in test_cfg.rcnn'),
     ],
 )
-def test_postproc_on_a_refused_model_gives_the_reason(pattern, key, message):
+def test_postproc_on_a_stock_model_says_what_to_do(pattern, key, message):
     model = zoo.Config.fromfile(str(min(zoo.PACKAGED.glob(pattern)))).model
     (model.test_cfg[key] if key else model.test_cfg).postproc = dict(max_per_class=1)
     with pytest.raises(OptionError, match=message):

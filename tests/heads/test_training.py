@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from bench import zoo
-from toy import only_mmdet3
+from bench import row_heads, zoo
+from toy import flat, only_mmdet3
 
 BOXES, LABELS = torch.tensor([[8.0, 8, 60, 70], [50, 40, 120, 110]]), torch.tensor([0, 0])
 
@@ -55,3 +55,24 @@ def test_losses_and_detections_equal_stock(as_rpn):
     assert torch.allclose(boxes, stock_boxes, atol=1e-3)
     sum(loss for name, loss in losses.items() if 'loss' in name).backward()
     assert models[0].neck.lateral_convs[0].conv.weight.grad.abs().sum() > 0
+
+
+@pytest.mark.parametrize('name', ['StandardRoIHead', 'CascadeRoIHead, SABL'])
+def test_a_two_stage_detector_trains_and_predicts_as_stock(name):
+    def built(prefix):
+        config = row_heads.model_config(name)
+        config.backbone.update(depth=18, init_cfg=None)
+        config.neck.in_channels = [64, 128, 256, 512]
+        config.train_cfg.rpn_proposal.max_per_img = config.test_cfg.rpn.max_per_img = 16
+        config.test_cfg.rcnn.update(score_thr=0, max_per_img=-1)
+        for head in (config.rpn_head, config.roi_head):
+            head.type = prefix + head.type
+        torch.manual_seed(0)
+        return zoo.REGISTRY.build(config)
+
+    (losses, boxes), (stock_losses, stock_boxes) = map(step, map(built, ('PostProc', '')))
+    assert losses.keys() == stock_losses.keys()
+    for key, loss in losses.items():
+        assert all(map(torch.allclose, flat([loss]), flat([stock_losses[key]]))), key
+    assert len(boxes) > 0
+    assert torch.allclose(*(each.sort(0).values for each in (boxes, stock_boxes)), atol=1e-3)

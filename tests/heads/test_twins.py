@@ -5,6 +5,7 @@ import functools
 import inspect
 import pickle
 
+import mmdet.models
 import numpy as np
 import pytest
 import reference
@@ -24,10 +25,9 @@ from toy import (
 )
 
 import mmdet_postproc
-from mmdet_postproc import PostProcMixin
 from mmdet_postproc.heads.dialect import REGISTRY
-from mmdet_postproc.heads.family import refusal
-from mmdet_postproc.heads.twins import TWINS
+from mmdet_postproc.heads.family import family_of, refusal
+from mmdet_postproc.heads.twins import MIXINS, TWINS
 
 every_head = pytest.mark.parametrize('name', zoo.HEADS)
 
@@ -238,21 +238,24 @@ def test_same_constructor_and_survives_copying(name):
             assert_identical(results(clone, outputs), results(twin, outputs))
 
 
-def test_every_dense_head_is_served_or_refused():
+def test_every_head_is_served_or_refused():
+    roots = (BaseDenseHead, mmdet.models.BaseRoIHead, mmdet.models.BBoxHead)
     heads = [
         cls
         for cls in REGISTRY.module_dict.values()
         if inspect.isclass(cls) and cls.__module__.startswith('mmdet.')
-        if '.dense_heads.' in cls.__module__ or issubclass(cls, BaseDenseHead)
+        if '.dense_heads.' in cls.__module__ or issubclass(cls, roots)
     ]
-    assert len(heads) > 40
+    assert len(heads) > 60
     for cls in heads:
         if refusal(cls.__mro__) is None:
-            assert f'PostProc{cls.__name__}' in TWINS or inspect.isabstract(cls), cls
+            is_served = f'PostProc{cls.__name__}' in TWINS or inspect.isabstract(cls)
+            assert family_of(cls) and (is_served or issubclass(cls, roots[2])), cls
             continue
-        for bases in ((cls, PostProcMixin), (PostProcMixin, cls)):
-            with pytest.raises(TypeError, match=r'does not serve \w+: it'):
-                type('Mine', bases, {})
+        for mixin in MIXINS.values():
+            for bases in ((cls, mixin), (mixin, cls)):
+                with pytest.raises(TypeError, match=r'does not serve \w+: it'):
+                    type('Mine', bases, {})
 
 
 @pytest.mark.parametrize(
@@ -285,10 +288,10 @@ def test_other_coders_generators_and_activations(name, changes):
 @every_head
 def test_the_declared_parameters_are_those_of_the_stock_methods(name):
     stock, twin, _ = pair(name)
-    for hook, (outputs, others) in twin.postproc_profile.family.parameters.items():
+    for hook, declared in twin.postproc_profile.family.parameters.items():
         owner = BaseDenseHead if hook == '_bbox_post_process' else type(stock)
         theirs = [p for p in inspect.signature(getattr(owner, hook)).parameters if p != 'kwargs']
-        assert ['self', *outputs, *others][: len(theirs)] == theirs
+        assert ['self', *declared.names][: len(theirs)] == theirs
     if not zoo.MMDET2:
         with pytest.raises(TypeError, match='rescal'):
             zoo.predict(twin, pair(name)[2], METAS, rescal=True)

@@ -38,7 +38,7 @@ class Timing(NamedTuple):
 def mapped(function: Callable[[Tensor], Tensor], outputs: Any) -> Any:
     if isinstance(outputs, Tensor):
         return function(outputs)
-    return type(outputs)(mapped(function, part) for part in outputs)
+    return outputs and type(outputs)(mapped(function, part) for part in outputs)
 
 
 def compare(

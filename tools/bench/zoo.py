@@ -67,7 +67,8 @@ _RELATIVES = {
     'RTMDetHead': ('RTMDetSepBNHead', ('exp_on_reg', 'share_conv', 'pred_kernel_size')),
     'RTMDetInsHead': ('RTMDetInsSepBNHead', ('share_conv', 'pred_kernel_size')),
 }
-HEADS = tuple(name[len('PostProc') :] for name in TWINS)
+#: The dense heads that make detections.
+HEADS = tuple(name for name in sorted({*_CONFIGS, *_RELATIVES}) if f'PostProc{name}' in TWINS)
 
 
 class Result(NamedTuple):

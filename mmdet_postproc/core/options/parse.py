@@ -41,11 +41,13 @@ VOTING_IOU = {'score': 0.8, 'paa': 0.01}
 
 def parse(cfg: Any, head: HeadTraits, key: str = 'test_cfg') -> Options:
     """Check a head's ``test_cfg`` and fill in the head's own defaults."""
-    cfg = values.section(key, cfg)
+    cfg = {**dict(head.cfg_defaults), **values.section(key, cfg)}
     _refuse_near_misses(key, cfg, head)
     own_key = f'{key}.postproc'
     own = values.section(own_key, cfg.get('postproc'))
     values.known_keys(own_key, own, POSTPROC_KEYS)
+    for name in (name for name in head.meaningless if own.get(name) is not None):
+        refuse(f'{own_key}.{name}', own[name], 'it has no meaning for this head')
     stages = parse_stages(cfg, head, key)
     return Options(
         selection=_selection(key, cfg, own, head),
@@ -89,7 +91,7 @@ def _refuse_near_misses(key: str, cfg: Mapping[Any, Any], head: HeadTraits) -> N
     """Other code keeps its keys in ``test_cfg`` too, so only slips of the pen are errors."""
     for name, value in cfg.items():
         if name == 'tta_cfg' and not head.has_tta_cfg:
-            refuse(f'{key}.{name}', value, 'on mmdet 3 it belongs in tta_model')
+            refuse(f'{key}.{name}', value, 'this head merges no views; on mmdet 3 use tta_model')
         if name in CFG_KEYS or name == head.factor_thr_key:
             continue
         if name in POSTPROC_KEYS and not head.shares_cfg:
@@ -196,4 +198,5 @@ def _extra_fields(key: str, value: Any, head: HeadTraits) -> tuple[str, ...]:
         refuse(key, value, f'give a list of any of {", ".join(EXTRA_FIELDS)}')
     if len(names) and not head.has_fields:
         refuse(key, value, "it needs mmdet 3: mmdet 2's results hold only boxes, scores and labels")
-    return tuple(values.choice(key, name, EXTRA_FIELDS) for name in names)
+    fields = [name for name in EXTRA_FIELDS if name not in head.meaningless]
+    return tuple(values.choice(key, name, fields) for name in names)

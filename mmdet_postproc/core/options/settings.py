@@ -34,6 +34,10 @@ class HeadTraits(NamedTuple):
     drops_empty_boxes: bool = True
     #: The counts in ``test_cfg`` for which the stock head takes 0 as no limit.
     unlimited_at_zero: tuple[str, ...] = ()
+    #: Pairs of a key of ``test_cfg`` and what stands in for it when it is absent.
+    cfg_defaults: tuple[tuple[str, Any], ...] = ()
+    #: The keys of ``postproc`` and the extra fields that mean nothing for this head.
+    meaningless: tuple[str, ...] = ()
     #: None where only a prediction can tell.
     has_factor: bool | None = None
     num_classes: int | None = None

@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Iterable
 
 from ..options.settings import Fusion, Selection
-from .activation import class_scores, with_scores
+from .activation import with_scores
 from .device import scan_on_device
 from .exact import trim
 from .host import scan_on_host
@@ -17,7 +17,7 @@ from .outputs import CPU, Field, Outputs, upload
 from .rule import scan_rule
 from .selected import Selected
 
-__all__ = ['CPU', 'Field', 'Outputs', 'Selected', 'class_scores', 'scan', 'trim', 'upload']
+__all__ = ['CPU', 'Field', 'Outputs', 'Selected', 'scan', 'trim', 'upload']
 
 
 def scan(outputs: Outputs, selection: Selection, fusion: Fusion, images: int) -> Iterable[Selected]:

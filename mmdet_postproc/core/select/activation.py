@@ -1,31 +1,12 @@
-"""From logits to scores."""
+"""Activations that need all of a prior's channels."""
 
 from __future__ import annotations
 
 import math
 
 import torch
-from torch import Tensor
 
-from .outputs import BLOCK, CPU, Field, Outputs
-
-
-def sigmoid(logits: Tensor) -> Tensor:
-    if logits.device != CPU:
-        return logits.sigmoid()
-    size = logits.numel()
-    padded = torch.constant_pad_nd(logits.reshape(-1), (0, -size % BLOCK))
-    return padded.sigmoid()[:size].view(logits.shape)
-
-
-def class_scores(outputs: Outputs, rows: Tensor) -> Tensor:
-    """The scores of every class, from the class channels of some priors."""
-    activation, rows = outputs.activation, rows.float()
-    if callable(activation):
-        return activation(rows)[:, : outputs.classes]
-    if activation == 'softmax':
-        return rows.softmax(1)[:, :-1]
-    return sigmoid(rows) if activation == 'sigmoid' else rows
+from .outputs import CPU, Field, Outputs, sigmoid
 
 
 def with_scores(outputs: Outputs, floor: float) -> Outputs:
@@ -44,9 +25,9 @@ def with_scores(outputs: Outputs, floor: float) -> Outputs:
             hopeless = lead < math.log(floor / (1 - floor * 0.999)) - 0.01
             hopeful = (~hopeless).permute(0, 2, 1).nonzero(as_tuple=True)
             scores = torch.zeros(*grid.shape[:3], grid.shape[3] - 1)
-            scores[hopeful] = class_scores(outputs, grid[hopeful])
+            scores[hopeful] = outputs.scores_of(grid[hopeful])
         else:
-            scores = class_scores(outputs, grid.flatten(0, 2))
+            scores = outputs.scores_of(grid.flatten(0, 2))
         batch, _, height, width = logits.shape
         channels = scores.shape[-1]
         per_cell = outputs.anchors(level) * channels

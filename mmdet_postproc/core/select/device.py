@@ -14,9 +14,8 @@ from torch import Tensor
 from ..candidates import MAX_CANDIDATES, log_non_finite_once
 from ..fuse import power_product
 from ..kernels.logit_thresholds import Rule
-from .activation import sigmoid
 from .exact import passes
-from .outputs import BLOCK, Outputs
+from .outputs import BLOCK, Outputs, sigmoid
 from .selected import Selected, refuse_too_many
 
 _LOSER = -(2**63)
@@ -36,15 +35,18 @@ def scan_on_device(outputs: Outputs, rule: Rule, inclusive: bool, images: int) -
         refuse_too_many()
     level, prior, first_label = places[image, row].unbind(1)
     whole = torch.stack((image, level, prior, first_label + column), 1).int()
-    floats = torch.cat((values[image, row, column, None], per_prior[image, row]), 1)
+    parts = [values[image, row, column, None], per_prior[image, row]]
+    if outputs.by_label is not None:
+        parts.append(outputs.by_label.detach()[image, prior, first_label + column].float())
+    floats = torch.cat(parts, 1)
     table = torch.cat((whole, floats.view(torch.int32)), 1)
     packed = torch.cat((has_nan.any().int()[None], table.flatten())).cpu().numpy()
 
     if packed[0]:
         log_non_finite_once()
     rows = packed[1:].reshape(table.shape)
-    parts = np.split(rows, np.searchsorted(rows[:, 0], range(1, images)))
-    return [_selected(part, rule, outputs.factor is not None) for part in parts[:images]]
+    by_image = np.split(rows, np.searchsorted(rows[:, 0], range(1, images)))
+    return [_selected(part, rule, outputs.factor is not None) for part in by_image[:images]]
 
 
 def _selected(rows: np.ndarray, rule: Rule, has_factor: bool) -> Selected:

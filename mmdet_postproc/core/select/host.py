@@ -53,9 +53,16 @@ def scan_on_host(outputs: Outputs, rule: Rule, images: int) -> Iterator[Selected
             refuse_too_many()
         if nans:
             log_non_finite_once()
+        if outputs.by_label is not None:
+            preds = np.concatenate((preds, _of_labels(outputs.by_label[image], places)), 1)
         yield Selected.from_scan(
             places, values, preds, not rule.activated, outputs.factor is not None
         )
+
+
+def _of_labels(by_label: Tensor, places: np.ndarray) -> np.ndarray:
+    pairs = torch.from_numpy(places[:, 1] * by_label.shape[1] + places[:, 2])
+    return by_label.detach().flatten(0, 1).index_select(0, pairs).float().numpy()
 
 
 def _plan(outputs: Outputs, fields: list[Field]) -> tuple[np.ndarray, list[int]]:

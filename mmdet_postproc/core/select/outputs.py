@@ -43,9 +43,21 @@ class Outputs(NamedTuple):
     activation: str | Callable[[Tensor], Tensor] = 'sigmoid'
     #: How many of that function's columns are classes.
     classes: int | None = None
+    #: (batch, priors, classes, k): box predictions for each class, on outputs of one level. The
+    #: selected class's follow those of ``preds``.
+    by_label: Tensor | None = None
 
     def anchors(self, level: int) -> int:
         return self.cls.levels[level].shape[1] // self.cls_channels
+
+    def scores_of(self, logits: Tensor) -> Tensor:
+        """The scores of every class, from the class channels of some priors in the last axis."""
+        logits = logits.detach().float()
+        if callable(self.activation):
+            return self.activation(logits)[..., : self.classes]
+        if self.activation == 'softmax':
+            return logits.softmax(-1)[..., :-1]
+        return sigmoid(logits) if self.activation == 'sigmoid' else logits
 
     def check(self, images: int) -> None:
         def describe(field: Field) -> list[tuple]:
@@ -106,6 +118,14 @@ class Outputs(NamedTuple):
             )
             parts.append(grid[cell, anchor])
         return torch.cat(parts)[upload(np.argsort(np.concatenate(positions)), parts[0].device)]
+
+
+def sigmoid(logits: Tensor) -> Tensor:
+    if logits.device != CPU:
+        return logits.sigmoid()
+    size = logits.numel()
+    padded = torch.constant_pad_nd(logits.reshape(-1), (0, -size % BLOCK))
+    return padded.sigmoid()[:size].view(logits.shape)
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:

@@ -4,21 +4,19 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar, Sequence
+from typing import Any, Callable, ClassVar, Sequence
 
 from mmdet.models.dense_heads.base_dense_head import BaseDenseHead
 from torch import Tensor
 
 from ...core.select import Field, Outputs
 from ...stack import MMDET2
-from ..calls import Call, Parameters
+from ..calls import SETTINGS, Call, Parameters
 from ..coders import decode_boxes
 from ..dialect import BATCH, FINISH, HOOKS, IMAGE, METAS, results
 from ..family import Family, Picks
 from ..tensors import each_tensor
 from .priors import priors_for
-
-SETTINGS = ('cfg', 'rescale', 'with_nms')
 
 
 def signatures(
@@ -28,14 +26,15 @@ def signatures(
 ) -> dict[str, Parameters]:
     """From mmdet's names for the outputs of a batch and of one image, and for what follows."""
     return {
-        BATCH: Parameters(tuple(batch.split()), (METAS, *SETTINGS)),
-        IMAGE: Parameters(tuple(image.split()), (*priors_and_meta.split(), *SETTINGS)),
-        FINISH: Parameters((), results.FINISH_PARAMETERS),
+        BATCH: Parameters((*batch.split(), METAS, *SETTINGS)),
+        IMAGE: Parameters((*image.split(), *priors_and_meta.split(), *SETTINGS)),
+        FINISH: Parameters(results.FINISH_PARAMETERS),
     }
 
 
 class Dense(Family):
     package = 'mmdet.models.dense_heads'
+    mixin = 'PostProcMixin'
     bases = ['base_dense_head.BaseDenseHead']
     replaces = [*HOOKS]
     parameters = signatures()
@@ -73,7 +72,7 @@ class Dense(Family):
     def decode(self, picks: Picks) -> Any:
         return decode_boxes(self.head.bbox_coder, picks.priors, picks.preds, picks.img_shape)
 
-    def image_by_image(self, call: Call) -> list[Any]:
+    def image_by_image(self, call: Call, stock: Callable[[], list[Any]]) -> list[Any]:
         # mmdet makes the priors in the maps' type, and half precision would round them.
         outputs = each_tensor(Tensor.float, call.outputs)
         keys = {METAS: call.metas, 'cfg': call.cfg, 'rescale': call.rescale, **call.more}

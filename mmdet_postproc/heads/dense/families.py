@@ -6,16 +6,17 @@ from __future__ import annotations
 
 from typing import Any, Mapping, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ...core.select import Field, Outputs, Selected
 from ...stack import MMDET2
-from ..calls import Call, Parameters
+from ..calls import SETTINGS, Call, Parameters
 from ..coders import decode_boxes, decode_buckets, integral
 from ..dialect import BATCH, FINISH, FINISH_MASKS, HOOKS, IMAGE
 from ..family import Picks
-from .base import SETTINGS, Dense, signatures
+from .base import Dense, signatures
 from .masks import with_masks
 from .priors import points_and_strides, priors_for
 
@@ -219,7 +220,7 @@ class RTMDetIns(WithoutFactor):
             'cls_scores bbox_preds kernel_preds mask_feat score_factors',
             'cls_score_list bbox_pred_list kernel_pred_list mask_feat score_factor_list',
         ),
-        FINISH_MASKS: Parameters((), ('results', 'mask_feat', *SETTINGS, 'img_meta')),
+        FINISH_MASKS: Parameters(('results', 'mask_feat', *SETTINGS, 'img_meta')),
     }
 
     def outputs(self, *outputs: Any) -> Outputs:
@@ -250,19 +251,47 @@ class RTMDetIns(WithoutFactor):
         return with_masks(self.head, kept, mask_feat, named['cfg'], rescale, named.get('img_meta'))
 
 
-_PROPOSALS = 'it makes proposals, which it suppresses level by level and not by class'
-_QUERIES = 'it predicts a set from learned queries, with no dense candidates to suppress'
+class RPN(WithoutFactor):
+    """Its one class is suppressed level by level."""
+
+    heads = ['rpn_head.RPNHead']
+    replaces = [IMAGE, FINISH]
+    bypasses = [FINISH]  # it takes other arguments than any other head's
+    finishers = []
+    parameters = signatures(priors_and_meta=f'mlvl_{"anchors" if MMDET2 else "priors"} img_meta')
+    del parameters[FINISH]
+    unread_keys = ['score_thr']
+    traits = dict(
+        has_factor=False,
+        has_tta_cfg=False,
+        cfg_defaults=(('score_thr', -1),),
+        unlimited_at_zero=('nms_pre',),
+        meaningless=('max_per_class', 'class_groups', 'multi_label', 'class_names'),
+    )
+
+    def batches(self, call: Call) -> Sequence[Call]:
+        return [call._replace(rescale=False) if MMDET2 else call]  # as stock
+
+    def labels(self, selected: Selected) -> np.ndarray:
+        return selected.levels.copy()
+
+    def completed(self, results: Any, call: Call, image: int) -> Any:
+        if MMDET2:
+            return results[0] if call.with_nms else results
+        results.labels.zero_()
+        return results
+
+
+_STAGES = 'it refines its anchors in stages of its own'
 _MASKS = 'it predicts masks, not boxes'
 
 
 class Refused(Dense):
     refused = {
-        'rpn_head.RPNHead': _PROPOSALS,
-        'cascade_rpn_head.CascadeRPNHead': _PROPOSALS,
-        'ga_rpn_head.GARPNHead': _PROPOSALS,
-        'detr_head.DETRHead': _QUERIES,
-        'embedding_rpn_head.EmbeddingRPNHead': _QUERIES,
-        'maskformer_head.MaskFormerHead': _QUERIES,
+        'cascade_rpn_head.CascadeRPNHead': _STAGES,
+        'cascade_rpn_head.StageCascadeRPNHead': _STAGES,
+        'embedding_rpn_head.EmbeddingRPNHead': 'it learns its proposals, and chooses none',
+        'maskformer_head.MaskFormerHead': _MASKS,
         'base_mask_head.BaseMaskHead': _MASKS,
         'solo_head.SOLOHead': _MASKS,
         'yolact_head.YOLACTProtonet': _MASKS,

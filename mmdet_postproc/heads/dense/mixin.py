@@ -11,6 +11,7 @@ from ..bases import Declarations, Mixing
 from ..dialect import FINISH, FINISH_MASKS
 from ..processor import PostProcessor, hand_over
 from . import families  # noqa: F401  (defining them declares them)
+from .base import Dense
 
 if MMDET2:
     from ..v2.tta import merge_views
@@ -22,7 +23,7 @@ class PostProcMixin(BaseDenseHead, Declarations, metaclass=Mixing):
     ``test_cfg`` configures it. Override ``postproc_decode`` for a box coding of your own.
     """
 
-    _is_mixin = True
+    postproc_kind = Dense
     _bbox_post_process = hand_over(FINISH)
 
     if MMDET2:

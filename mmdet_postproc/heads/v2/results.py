@@ -35,11 +35,13 @@ def packed(kept: Detections, boxes: Any, fields: Any, with_nms: bool, device: An
     if not with_nms:
         return tuple(upload(array, device) for array in (kept.boxes, kept.scores, kept.labels))
     dets = np.concatenate((kept.boxes, kept.scores[:, None]), 1)
-    return upload(dets, device), upload(kept.labels, device)
+    return (upload(dets, device), upload(kept.labels, device), *fields.values())
 
 
-def count(result: tuple) -> int:
-    return len(result[0])
+def count(result: Any) -> int:
+    """Of boxes with their labels, an RPN's boxes alone, or an RoI head's array for each class."""
+    boxes = result[0] if isinstance(result, tuple) else result
+    return sum(map(len, boxes)) if isinstance(boxes, list) else len(boxes)
 
 
 def extra_fields(names: Any, outputs: Outputs, image: int, selected: Selected) -> dict[str, Tensor]:
@@ -65,4 +67,4 @@ def given_candidates(named: Mapping[str, Any]) -> tuple:
 
 
 def repacked(kept: Detections, named: Mapping[str, Any], device: Any) -> tuple:
-    return packed(kept, None, None, named.get('with_nms', True), device)
+    return packed(kept, None, {}, named.get('with_nms', True), device)

@@ -10,7 +10,7 @@ import mmengine
 from torch import Tensor
 
 from ...core.options.parse import EXTRA_FIELDS
-from ...core.select import Outputs, Selected, class_scores, upload
+from ...core.select import Outputs, Selected, upload
 
 
 def extra_fields(
@@ -20,7 +20,7 @@ def extra_fields(
     for name in names:
         _teach_inferencer()
         if name == 'class_scores':
-            fields[name] = class_scores(outputs, outputs.rows(outputs.cls, image, selected))
+            fields[name] = outputs.scores_of(outputs.rows(outputs.cls, image, selected))
         else:
             column = getattr(selected, name)
             fields[name] = upload(column.copy(), outputs.cls.levels[0].device)

@@ -31,7 +31,7 @@ class PostProcTTAModel(DetTTAModel):
 
     def __init__(self, tta_cfg: Any = None, **kwargs: Any) -> None:
         super().__init__(tta_cfg=tta_cfg, **kwargs)
-        self._heads = list(find_heads(self.module).values())
+        self._heads = find_heads(self.module)
         self.plan()  # bad options fail now, not at the first image
 
     def plan(self) -> ViewPlan:
@@ -60,8 +60,9 @@ class PostProcTTAModel(DetTTAModel):
 
     def _merge_single_sample(self, data_samples: Sequence[Any]) -> Any:
         found = [sample.pred_instances for sample in data_samples]
-        if 'masks' in found[0]:
-            raise InputError('test-time augmentation cannot merge masks')
+        for sample, own in zip(data_samples, found):
+            if 'masks' in own and sample.get('flip'):
+                own.masks = _unflipped_masks(own.masks, sample.metainfo)
         views = [
             (self._unflipped(own, sample.metainfo), own.scores, own.labels)
             for sample, own in zip(data_samples, found)
@@ -84,6 +85,16 @@ class PostProcTTAModel(DetTTAModel):
             mirrored = dict(meta, ori_shape=_mirrored_shape(meta))
             boxes, _ = self.merge_aug_bboxes([boxes], [view.scores], [mirrored])
         return get_box_tensor(boxes)
+
+
+def _unflipped_masks(masks: Any, meta: Mapping[str, Any]) -> Any:
+    """A merged box keeps the mask of its best member."""
+    if not np.allclose(_mirrored_shape(meta), masks.shape[1:], atol=0.5):
+        raise InputError(
+            'a view was padded and then flipped, and mmdet has cut its masks to the wrong part: '
+            'put RandomFlip before Pad in tta_pipeline'
+        )
+    return masks.flip([1 + axis for axis in _AXES[meta['flip_direction']]])
 
 
 def _mirrored_shape(meta: Mapping[str, Any]) -> list[float]:

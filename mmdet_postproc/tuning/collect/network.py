@@ -43,14 +43,20 @@ class Network:
             self._detector = runtime.build_detector(plugin, checkpoint)
         self.settings = runtime.plain(plugin)
         self.start = self._test_cfg(self.settings)
-        head = next(iter(find_heads(self._detector).values()), None)
+        head = next(iter(find_heads(self._detector)), None)
         if head is None or not self.start or head.test_cfg != self.start:
             raise InputError(
                 f'tune needs a {".".join(self.place)} that the detector hands to its head'
             )
         self._processor = PostProcessor(head)
         self.traits = self._processor.traits()
-        self.class_names = _class_names(self.data, head.num_classes)
+        if self.traits.cfg_defaults and 'max_per_img' not in self.start:
+            raise InputError(f'tune needs a max_per_img in {".".join(self.place)} for this head')
+        self.has_masks = any(getattr(part, 'with_mask', False) for part in self._detector.modules())
+        by_prompt = self._processor.family.takes_classes_from_prompt
+        self.class_names = _class_names(
+            self.data, len(self.data.class_names) if by_prompt else head.num_classes
+        )
         runtime.class_names(self.data.class_names, self._detector, head)
         # A config's text names each file that it was merged from, on a line of its own.
         named = (config, *plugin.text.splitlines())

@@ -14,7 +14,7 @@ from ...core.candidates import Candidates
 from ...core.options import values
 from ...core.options.settings import UNLIMITED
 from ...errors import InputError
-from ...heads.asking import Request, asking, find_heads
+from ...heads.asking import Answer, Request, asking, find_heads
 from ...heads.processor import PostProcessor
 from ...runtime.common import OBJECT, Truth
 from ..score.coco_rules import MATCH_IOU
@@ -33,7 +33,7 @@ class Probe:
     """Keeps what a detector's head said of the latest batch, so that it can select again."""
 
     def __init__(self, detector: Any) -> None:
-        self._heads, self._request = list(find_heads(detector).values()), Request()
+        self._heads, self._request = find_heads(detector), Request()
 
     def asked(self, batches: Iterator[Any]) -> Iterator[Any]:
         """The detector's results, with a request open while it makes each batch."""
@@ -52,17 +52,19 @@ class Probe:
                 f'{name} ran the plugin {len(answers)} times for {len(results)} images. tune needs '
                 'once for each: no test-time augmentation, and no post-processing that bypasses it'
             )
-        batch = [answer.candidates for answer in answers]
-        for found, answer, result in zip(batch, answers, results):
-            if found.boxes.shape[1] != 4:
+        for answer, result in zip(answers, results):
+            if answer.candidates.boxes.shape[1] != 4:
                 raise InputError(f'tune scores upright boxes only, and {name} predicts others')
-            replayed = pipeline.run(found, answer.options.stages)
-            if not np.array_equal(_table(*replayed[:3]), _table(*result)):
+            replayed = pipeline.run(answer.candidates, answer.options.stages)
+            ours = _table(replayed.boxes / _scale(answer), replayed.scores, replayed.labels)
+            theirs, slack = _table(*result), 0 if answer.unscaled is None else 1e-5
+            if ours.shape != theirs.shape or not np.allclose(ours, theirs, slack, slack):
                 raise InputError(
                     f'the detector changes the detections of {name} after the plugin has made '
-                    "them, so the tuner's scores would not be those of a real run"
+                    "them, so the tuner's scores would not be those of a real run. Write its "
+                    'results to a file, and run tune --results on that'
                 )
-        return batch
+        return list(map(_in_original_pixels, answers))
 
     def fates(self, batch: Sequence[Candidates], truths: Sequence[Truth]) -> list[np.ndarray]:
         """How far the best box for each annotation of the latest batch got."""
@@ -74,8 +76,7 @@ class Probe:
                 own[(own == UNSEEN) & (near | (truth.kinds != OBJECT))] = stage
             return any(UNSEEN in own for own in fates)
 
-        head, _, options, _ = self._request.answers[0]
-        selection = options.selection
+        head, selection = self._request.answered_by, self._request.answers[0].options.selection
         limited = selection.nms_pre != UNLIMITED
         looser: dict[str, Any] = dict(
             nms_pre=max(_LEAST_TOP_K, _WIDER_BY * selection.nms_pre * limited)
@@ -83,7 +84,7 @@ class Probe:
         missing = mark(batch, SELECTED)
         if missing and limited:
             missing = mark(self._select_again(head, looser), BEYOND_TOP_K)
-        if missing:
+        if missing and selection.score_thr > 0:
             looser['score_thr'] = selection.score_thr / _LOWER_BY
             if selection.factor_thr:
                 key = str(PostProcessor(head).traits().factor_thr_key)
@@ -94,6 +95,7 @@ class Probe:
     def _select_again(self, head: Any, looser: dict[str, Any]) -> list[Candidates]:
         """Through ``test_cfg``, because a user's override may not take a ``cfg``."""
         own = head.test_cfg
+        usual = dict(own)
         # The detections are thrown away, so make as few as can be, in the cheapest way.
         cheap = changed(
             values.section('test_cfg', own),
@@ -102,14 +104,35 @@ class Probe:
             voting='none',
             voting_iou=None,
         )
-        head.test_cfg = runtime.ConfigDict({**cheap, **looser, 'max_per_img': 1})
+        own.clear()  # in place, since an RoI head's calls bring this very dict
+        own.update({**cheap, **looser, 'max_per_img': 1})
         try:
             with torch.no_grad(), asking([head], Request()) as again:
                 for replay in self._request.replays:
                     replay()
         finally:
-            head.test_cfg = own
-        return [answer.candidates for answer in again.answers]
+            own.clear()
+            own.update(usual)
+        return list(map(_in_original_pixels, again.answers))
+
+
+def _scale(answer: Answer) -> np.ndarray:
+    """From the original image's pixels to those in which the head worked."""
+    scale = np.ones(2) if answer.unscaled is None else answer.unscaled['scale_factor']
+    return np.resize(np.asarray(scale, np.float32), 4)
+
+
+def _in_original_pixels(answer: Answer) -> Candidates:
+    """A detector with masks rescales its boxes last. That changes no overlap, but every size."""
+    found, stages = answer.candidates, answer.options.stages
+    if answer.unscaled is None:
+        return found
+    if stages.min_bbox_size or (stages.suppression and stages.suppression.params.get('offset')):
+        raise InputError(
+            'this detector applies min_bbox_size and nms.offset before it rescales its boxes, '
+            'which tune cannot follow: leave them at 0'
+        )
+    return found._replace(boxes=found.boxes / _scale(answer))
 
 
 def _table(boxes: np.ndarray, scores: np.ndarray, labels: np.ndarray) -> np.ndarray:

@@ -111,7 +111,9 @@ class _Space:
 
     def __init__(self, trials: Trials, objective: Objective, plan: Plan, folds: Folds) -> None:
         self._trials, self._objective, self._folds = trials, objective, folds
-        self._free = not (trials.finished or selects_by_fusion(trials.options))
+        # A head with prediction code of its own and no factor may have multiplied one in already.
+        may_fuse = trials.traits.shares_cfg and not trials.traits.has_factor
+        self._free = not (trials.finished or may_fuse or selects_by_fusion(trials.options))
         self.methods = _methods(trials, plan.nms_iou)
         self._voting = ((None, None),) if trials.finished else _VOTING
         self._shares = _FACTOR_SHARES if self._free and trials.traits.has_factor else (0.0,)

@@ -1,0 +1,1 @@
+"""Heads that predict a box for each learned query: the DETR family."""

@@ -1,0 +1,64 @@
+"""``PostProcQueryMixin``."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import torch
+from mmdet.models.dense_heads import detr_head
+
+from ...stack import MMDET2
+from ..bases import Declarations, Mixing
+from ..family import stock_bases
+from ..processor import hand_over
+from .families import Query
+
+
+def _is_plain_detr(head: Any) -> bool:
+    return next(iter(stock_bases(type(head).__mro__)), None) is detr_head.DETRHead
+
+
+class PostProcQueryMixin(Declarations, metaclass=Mixing):
+    """Takes over a query head's post-processing. List it among the bases, in any position.
+
+    ``test_cfg`` configures it. Override ``postproc_decode`` for a box coding of your own.
+    """
+
+    postproc_kind = Query
+
+    # ``DETRHead`` does the next two things only for objects of exactly its own class.
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """Weigh the background class in the loss."""
+        if not _is_plain_detr(self):
+            super().__init__(*args, **kwargs)
+            return
+        call = inspect.signature(detr_head.DETRHead).bind(*args, **kwargs)
+        call.apply_defaults()
+        loss, background = dict(call.arguments['loss_cls']), None
+        if isinstance(loss.get('class_weight'), float):
+            background = loss.pop('bg_cls_weight', loss['class_weight'])
+            weights = [loss['class_weight']] * call.arguments['num_classes'] + [background]
+            call.arguments['loss_cls'] = dict(loss, class_weight=torch.tensor(weights))
+        super().__init__(*call.args, **call.kwargs)
+        self.bg_cls_weight = background or 0
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        """On mmdet 2, rename the keys of its early checkpoints."""
+        if not (MMDET2 and _is_plain_detr(self)):
+            self.postproc_stock()._load_from_state_dict(*args, **kwargs)
+            return
+        as_stock = object.__new__(detr_head.DETRHead)
+        as_stock.__dict__ = vars(self)
+        as_stock._load_from_state_dict(*args, **kwargs)
+
+    if MMDET2:
+        simple_test = hand_over('simple_test')
+        get_bboxes = hand_over('get_bboxes')
+        _get_bboxes_single = hand_over('_get_bboxes_single')
+        onnx_export = hand_over('onnx_export')
+    else:
+        predict = hand_over('predict')
+        predict_by_feat = hand_over('predict_by_feat')
+        _predict_by_feat_single = hand_over('_predict_by_feat_single')

@@ -1,0 +1,172 @@
+"""Every box head of mmdet's, by family. ``Family`` says what can be declared."""
+
+# ruff: noqa: RUF012  (the base class declares these as class variables)
+
+from __future__ import annotations
+
+from typing import Any, Mapping, NamedTuple, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...core.select import CPU, Outputs, Selected, upload
+from ...stack import MMDET2
+from ..calls import Call, Parameters
+from ..coders import decode_boxes, decode_buckets
+from ..dialect import BATCH, IMAGE, METAS
+from ..family import Family, Picks
+from ..rows import ABSENT, TOP_K_ONLY, Indices, as_field
+
+_ONE_IMAGE = ('cls_score', 'bbox_pred')
+
+
+class _RoIs(NamedTuple):
+    """They ride in the first four channels of the box predictions."""
+
+    strides: np.ndarray = Indices().strides
+
+    def at(self, selected: Selected) -> Tensor:
+        return torch.from_numpy(selected.preds[:, :4])
+
+
+def _padded(images: Sequence[Tensor], fill: float = 0.0) -> Tensor:
+    """(batch, most rows, channels), in the same few operations for any number of images."""
+    if len(images) == 1:
+        return images[0][None]
+    rows, counts = torch.cat(list(images)), np.array(list(map(len, images)))
+    if counts.min() == counts.max():
+        return rows.view(len(images), *images[0].shape)
+    places = upload(np.flatnonzero(np.arange(counts.max()) < counts[:, None]), rows.device)
+    padded = rows.new_full((len(images) * counts.max(), rows.shape[1]), fill)
+    return padded.index_copy(0, places, rows).view(len(images), counts.max(), rows.shape[1])
+
+
+class Boxes(Family):
+    package = 'mmdet.models.roi_heads.bbox_heads'
+    mixin = 'PostProcRoIMixin'
+    bases = [
+        'bbox_head.BBoxHead',
+        'convfc_bbox_head.ConvFCBBoxHead',
+        'convfc_bbox_head.Shared2FCBBoxHead',
+        'convfc_bbox_head.Shared4Conv1FCBBoxHead',
+        'double_bbox_head.DoubleConvFCBBoxHead',
+        'scnet_bbox_head.SCNetBBoxHead',
+    ]
+    refused = {
+        'multi_instance_bbox_head.MultiInstanceBBoxHead': 'it suppresses sets of boxes',
+    }
+    replaces = [BATCH, IMAGE]
+    if MMDET2:  # where a box head only ever gets one image
+        image_hook = BATCH
+        parameters = {
+            BATCH: Parameters(('rois', *_ONE_IMAGE, 'img_shape', 'scale_factor', 'rescale', 'cfg'))
+        }
+    else:
+        parameters = {
+            BATCH: Parameters(
+                ('rois', 'cls_scores', 'bbox_preds', METAS, 'rcnn_test_cfg', 'rescale')
+            ),
+            IMAGE: Parameters(('roi', *_ONE_IMAGE, 'img_meta', 'rescale', 'rcnn_test_cfg')),
+        }
+    unread_keys = ['nms_pre', 'min_bbox_size']
+    traits = dict(has_factor=False, unlimited_at_zero=('max_per_img',), meaningless=('levels',))
+
+    def leaves_to_stock(self, call: Call) -> bool:
+        return (
+            call.cfg is None
+        )  # the caller wants every RoI's boxes and scores, as SoftTeacher does
+
+    def as_batch(self, outputs: list[Any]) -> list[Any]:
+        return [[output] for output in outputs]
+
+    def batches(self, call: Call) -> Sequence[Call]:
+        """On the CPU, padding the images to one size would cost more than all the rest."""
+        if len(call.metas) == 1 or call.outputs[0][0].device != CPU:
+            return [call]
+        images = zip(call.metas, *call.outputs)
+        return [call._replace(metas=[meta], outputs=self.as_batch(own)) for meta, *own in images]
+
+    def stock_activation(self) -> Any:
+        if getattr(self.head, 'custom_cls_channels', False):
+            return self.head.loss_cls.get_activation
+        return 'softmax'
+
+    def outputs(self, *outputs: Any) -> Outputs:
+        """Each of mmdet's outputs has an entry for each image, with a row for each RoI."""
+        rois, logits, preds = outputs
+        boxes, by_label = _padded(rois)[:, :, 1:], None
+        if preds[0] is not None:
+            parts = zip(*preds) if isinstance(preds[0], (list, tuple)) else [preds]
+            own = [_padded(part) for part in parts]
+            if self.regresses_each_class():
+                classes = self.head.num_classes
+                by_label = own[0].view(*own[0].shape[:2], classes, own[0].shape[2] // classes)
+            else:
+                boxes = torch.cat([part.float() for part in (boxes, *own)], 2)
+        scores = self._scores(logits)
+        cls = as_field(scores, slice(self.head.num_classes))
+        return Outputs(cls, as_field(boxes), None, scores.shape[2], 'none', by_label=by_label)
+
+    def regresses_each_class(self) -> bool:
+        return not self.head.reg_class_agnostic
+
+    def _scores(self, logits: Sequence[Tensor]) -> Tensor:
+        """The background's column stays, since leaving it out would take a copy."""
+        rows = (logits[0] if len(logits) == 1 else torch.cat(list(logits))).detach().float()
+        activation = self.activation()
+        if activation != 'none':
+            named = dict(softmax=lambda rows: rows.softmax(1), sigmoid=Tensor.sigmoid)
+            rows = named.get(activation, activation)(rows)
+        return rows[None] if len(logits) == 1 else _padded(rows.split([*map(len, logits)]), ABSENT)
+
+    def priors(self, call: Call, outputs: Outputs) -> Sequence[Any]:
+        return [_RoIs()] * len(call.metas)
+
+    def picks(self, selected: Selected, priors: Any, img_shape: Any) -> Picks:
+        picks = super().picks(selected, priors, img_shape)
+        return picks._replace(preds=picks.preds[:, 4:])
+
+    def decode(self, picks: Picks) -> Any:
+        if picks.preds.shape[1] == 0:  # a head without regression, as Grid R-CNN's
+            return picks.priors
+        boxes = decode_boxes(self.head.bbox_coder, picks.priors, picks.preds, picks.img_shape)
+        return getattr(boxes, 'tensor', boxes)
+
+
+class SABL(Boxes):
+    bases = ['sabl_head.SABLHead']
+    replaces = [BATCH, IMAGE]
+    decodes_factor = True
+    traits = dict(Boxes.traits, has_factor=True)
+
+    def stock_activation(self) -> Any:
+        return 'softmax'
+
+    def regresses_each_class(self) -> bool:
+        return False
+
+    def decode(self, picks: Picks) -> Any:
+        return decode_buckets(self.head.bbox_coder, picks.priors, picks.preds, picks.img_shape)
+
+
+class Sparse(Boxes):
+    """Its RoIs are the refined boxes already, and stock takes the best pairs as from queries."""
+
+    bases = ['dii_head.DIIHead']
+    decides = True
+    unread_keys = ['score_thr', 'nms_pre', 'min_bbox_size', 'nms']
+    traits = dict(TOP_K_ONLY, meaningless=('levels',))
+    carries_fields = True
+
+    def stock_activation(self) -> Any:
+        return 'sigmoid' if self.head.loss_cls.use_sigmoid else 'softmax'
+
+    def carried(
+        self, call: Call, outputs: Outputs, image: int, selected: Selected
+    ) -> Mapping[str, Tensor]:
+        """QueryInst picks its masks by the pair of query and class."""
+        if not self.head.roi_head.with_mask:
+            return {}
+        pairs = selected.prior_inds * self.head.num_classes + selected.labels
+        return dict(topk_inds=upload(pairs, outputs.cls.levels[0].device))

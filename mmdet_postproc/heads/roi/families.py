@@ -1,0 +1,107 @@
+"""Every RoI head of mmdet's, by family. A method named as one of mmdet's stands in for it."""
+
+# ruff: noqa: RUF012  (the base class declares these as class variables)
+
+from __future__ import annotations
+
+from typing import Any
+
+from ...core.options import ViewPlan
+from ...errors import OptionError
+from ...stack import MMDET2
+from .. import compatibility
+from ..asking import Request, asking, requests_at
+from ..dialect import PREDICT, results
+from ..family import Family, Picks
+from ..processor import PostProcessor
+from ..tensors import merged_views
+from .box_mixin import last_box_head
+from .sparse import predict_sparse
+
+
+class RoI(Family):
+    package = 'mmdet.models.roi_heads'
+    mixin = 'PostProcRoIMixin'
+    heads = [
+        'cascade_roi_head.CascadeRoIHead',
+        'double_roi_head.DoubleHeadRoIHead',
+        'dynamic_roi_head.DynamicRoIHead',
+        'grid_roi_head.GridRoIHead',
+        'htc_roi_head.HybridTaskCascadeRoIHead',
+        'mask_scoring_roi_head.MaskScoringRoIHead',
+        'pisa_roi_head.PISARoIHead',
+        'point_rend_roi_head.PointRendRoIHead',
+        'scnet_roi_head.SCNetRoIHead',
+        'standard_roi_head.StandardRoIHead',
+    ]
+    bases = ['base_roi_head.BaseRoIHead']
+    refused = {
+        'multi_instance_roi_head.MultiInstanceRoIHead': 'it predicts a set of boxes for each RoI'
+    }
+
+    def worker(self) -> Any:
+        return last_box_head(self.head)
+
+    def decode(self, picks: Picks) -> Any:
+        worker = self.worker()
+        return worker.postproc_profile.family(worker).decode(picks)
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        """``simple_test`` on mmdet 2."""
+        stock = getattr(self.head.postproc_stock(), PREDICT)
+        return PostProcessor(self.worker()).must_be_reached(lambda: stock(*args, **kwargs))
+
+
+class Sparse(RoI):
+    heads = ['sparse_roi_head.SparseRoIHead']
+    decides = True
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        if MMDET2:
+            return predict_sparse(self.head, PREDICT, args, kwargs)
+        return super().predict(*args, **kwargs)
+
+    def predict_bbox(self, *args: Any, **kwargs: Any) -> Any:
+        return predict_sparse(self.head, 'predict_bbox', args, kwargs)
+
+
+class Trident(RoI):
+    """It predicts with each branch, and suppresses the branches' results together."""
+
+    heads = ['trident_roi_head.TridentRoIHead']
+    decides = True
+
+    def _plan(self) -> ViewPlan | None:
+        """None for a single branch, whose result needs no merging."""
+        if self.head.test_branch_idx != -1 and (MMDET2 or not self.head.training):
+            return None
+        processor = PostProcessor(self.worker())
+        return processor.view_plan(dict(nms=processor.cfg().get('nms')), 'test_cfg')
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        plan = self._plan()
+        if plan is None:
+            return super().predict(*args, **kwargs)
+        if any(request.stages for request in requests_at(self.worker())):
+            raise OptionError('test-time augmentation needs one branch: set test_branch_idx')
+        with asking([self.worker()], Request(plan.each)):
+            return super().predict(*args, **kwargs)
+
+    def merge_trident_bboxes(self, *args: Any) -> Any:
+        if compatibility.exporter() is not None:
+            return self.head.postproc_stock().merge_trident_bboxes(*args)
+        plan = self._plan()
+        if MMDET2:
+            dets, labels = args
+            if plan is None:
+                return dets, labels
+            found = merged_views([(dets[:, :4], dets[:, 4], labels)], plan.merged)
+            return results.packed(found, None, {}, True, dets.device)
+        (branches,) = args
+        if plan is None:
+            return branches[0]
+        pooled = type(branches[0]).cat(branches)
+        found = merged_views(
+            [(own.bboxes, own.scores, own.labels) for own in branches], plan.merged
+        )
+        return results.repacked(found, dict(results=pooled), pooled.scores.device)

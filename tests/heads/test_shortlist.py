@@ -1,0 +1,59 @@
+"""Trying the best few candidates first never changes a result."""
+
+import pytest
+import torch
+from bench import zoo
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from toy import METAS, assert_identical, fcos, results
+
+from mmdet_postproc.core.select import shortlist
+from mmdet_postproc.heads.asking import Request, asking
+
+METHODS = [None, *(dict(type=kind) for kind in ('soft_nms', 'matrix_nms', 'wbf'))]
+METHODS += [dict(type='nms', iou_threshold=iou) for iou in (0.1, 0.6)]
+OPTIONS = dict(
+    conf_thr=st.sampled_from([0.5, 0.97, [0.9, 0.1, 0.5]]),
+    max_per_class=st.sampled_from([1, 4]),
+    calibration=st.just([(0.9, 0.5)]),
+    multi_label=st.just(False),
+    consensus=st.just(0.5),
+    voting=st.just('score'),
+    max_candidates=st.sampled_from([10, 200]),
+)
+
+
+@settings(max_examples=150)
+@given(
+    st.integers(0, 99),
+    st.sampled_from(METHODS),
+    st.fixed_dictionaries({}, optional=OPTIONS),
+    st.sampled_from([0, 1, 5, 20]),
+    st.sampled_from([-1, 6]),
+    st.booleans(),
+)
+def test_it_equals_the_whole_selection(seed, nms, postproc, max_per_img, min_bbox_size, tied):
+    cfg = dict(nms=nms, nms_pre=-1, max_per_img=max_per_img, min_bbox_size=min_bbox_size)
+    head = fcos(postproc=dict(postproc, fusion='power', exponents=(2, 0)), **cfg)
+    head.prior_generator.strides = [(8, 8), (16, 16)]
+    torch.manual_seed(seed)
+    cls, preds = ([torch.randn(2, c, side, side) for side in (12, 5)] for c in (3, 4))
+    outputs = [m.round() if tied else m for m in cls], [m.abs() * 20 for m in preds]
+    with asking([head], Request()) as everything:
+        expected = results(head, outputs)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(shortlist, '_AT_LEAST', 1)
+        patch.setattr(shortlist, '_FOR_EACH', 2)
+        shortlist.attempts.cache_clear()
+        assert_identical(results(head, outputs), expected)
+    shortlist.attempts.cache_clear()
+    assert len(everything.answers) == len(METAS)
+
+
+def test_only_the_shortlist_is_decoded():
+    head = zoo.build_twin('RetinaHead', dict(nms_pre=-1, score_thr=0))
+    torch.manual_seed(0)
+    outputs = [[torch.randn(1, 9 * c, 16, 16) for _ in range(5)] for c in (80, 4)]
+    with asking([head], Request(wants_all=False)) as request:
+        zoo.predict(head, outputs, METAS[:1])
+    assert [len(answer.candidates.scores) for answer in request.answers] == [5 * 2000]
