@@ -1,0 +1,152 @@
+"""The figures of docs/tuning.md: what the tuner's settings do on images that it has not seen.
+
+    MMDET_POSTPROC_ASSETS=... python tools/tuning_figures.py DIR thresholds precision map bccd
+
+The networks run once, and their stores stay in DIR.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from bench.timing import row, table
+
+from mmdet_postproc import calibration, runtime
+from mmdet_postproc.tuning import Plan, Result, Trials, search, tune
+from mmdet_postproc.tuning.collect.shards import Shards
+from mmdet_postproc.tuning.score.objectives import F1, MeanAP, precision, recall
+from mmdet_postproc.tuning.score.trials import Setting, changed
+from mmdet_postproc.tuning.search.calibrate import LEAST_SCORE
+
+COCO = {'YOLOX-Nano': 'yolox_nano_coco', 'YOLOX as ATSS': 'yolox_nano_as_atss_coco'}
+BCCD = {'FCOS': 'fcos_r18_bccd', 'ATSS': 'atss_r18_bccd'}
+PRECISE = 'recall-at-precision'
+
+
+def collected(folder: Path, model: str, split: str = 'val') -> Trials:
+    options = {}
+    if model in COCO.values():
+        path = 'annotations/instances_val2017_209.json'
+        options = {'val_dataloader.dataset.ann_file': path}
+        if runtime.NAME == 'mmdet2':
+            options = {'data.val.ann_file': f'coco/{path}'}
+    files = f'configs/{runtime.NAME}/{model}.py', f'weights/{model}.pth'
+    quick, work_dir = Plan(nms_iou=[0.5], refine='grid'), folder / runtime.NAME / model / split
+    result = tune(*files, work_dir, quick, split=split, cfg_options=options, progress=False)
+    assert result is not None
+    return result.trials
+
+
+def halves(trials: Trials, splits: int) -> Iterator[tuple[Trials, Trials]]:
+    images = [image for shard in trials.store for image in shard.images()]
+    for seed in range(splits):
+        parts = np.array_split(np.random.default_rng(seed).permutation(len(images)), 2)
+        stores = (Shards.in_memory([images[i] for i in p], trials.class_names) for p in parts)
+        seen, new = (Trials(store, trials.traits, trials.start) for store in stores)
+        yield seen, new
+
+
+def counts(trials: Trials, setting: Setting) -> np.ndarray:
+    return trials.counts(trials.outcome(setting))
+
+
+def f1(trials: Trials, setting: Setting) -> float:
+    return 100 * float(F1().merit(counts(trials, setting)))
+
+
+def step_scores(result: Result, new: Trials) -> list[float]:
+    steps = {step.name: step.test_cfg for step in result.steps}
+    settings = [steps[name] for name in ('fixed', 'grid', 'single', 'per-class', 'own')]
+    return [f1(new, setting) for setting in (*settings, result.test_cfg)]
+
+
+def promise_scores(result: Result, new: Trials) -> list[float]:
+    """Whether the target is met, the precision and the recall: with the margin, and without."""
+    scores = []
+    for step in (result.chosen, *(step for step in result.steps if step.name == 'no-margin')):
+        total = counts(new, step.test_cfg).sum(0)
+        scores += [precision(total) >= result.plan.precision, precision(total), recall(total)]
+    return [float(score) for score in scores]
+
+
+def map_scores(result: Result, new: Trials) -> list[float]:
+    """Stock and tuned: mAP, F1 at 0.3 and the calibration error. Last, the operating point's F1."""
+    assert result.operating_point is not None
+    sides = []
+    for setting in (new.start, result.test_cfg):
+        mean_ap = MeanAP().scorer(new, new.outcome(setting, coco=True))(np.ones(new.images))[0]
+        judged = new.outcome(changed(setting, conf_thr=LEAST_SCORE)).judged()
+        error = calibration.reliability(judged.scores, judged.ious > 0).error
+        sides.append((100 * mean_ap, f1(new, changed(setting, conf_thr=0.3)), error))
+    return [*np.ravel(sides, 'F'), f1(new, result.operating_point.test_cfg)]
+
+
+KINDS: dict[str, tuple[Plan, Any, tuple[str, ...]]] = {
+    'thresholds': (
+        Plan(),
+        step_scores,
+        ('0.3', 'Grid', 'Single', 'By class, sharing', 'By class, own', 'tuned.py'),
+    ),
+    'precision': (
+        Plan(PRECISE),
+        promise_scores,
+        ('Met', 'Precision', 'Recall', 'No margin: met', 'precision', 'recall'),
+    ),
+    'map': (
+        Plan('map'),
+        map_scores,
+        ('mAP, stock', 'tuned', 'F1 at 0.3, stock', 'tuned', 'Error, stock', 'tuned', 'F1, point'),
+    ),
+}
+
+
+def show(name: str, scores: Any) -> None:
+    row(name, *(f'{score:.2f}' if score > 1 else f'{score:.3f}' for score in scores))
+
+
+def on_coco(folder: Path, kind: str, splits: int, models: list[str]) -> None:
+    plan, scores, columns = KINDS[kind]
+    table(f'{kind}: the mean over {splits} random halvings of 209 COCO images', 'Model', *columns)
+    for name in models:
+        pairs = halves(collected(folder, COCO[name]), splits)
+        show(name, np.mean([scores(search(seen, plan), new) for seen, new in pairs], 0))
+
+
+def on_bccd(folder: Path) -> None:
+    pairs = {n: [collected(folder, m, split) for split in ('val', 'test')] for n, m in BCCD.items()}
+    for kind, (plan, scores, columns) in KINDS.items():
+        table(f'{kind}: BCCD, from val to test', 'Model', *columns)
+        for name, (seen, new) in pairs.items():
+            show(name, scores(search(seen, plan), new))
+    table('each class at 0.8: BCCD, from val to test', 'Class', 'Promised', 'Precision', 'Recall')
+    for name, (seen, new) in pairs.items():
+        result = search(seen, Plan(PRECISE, precision=0.8, each_class=True))
+        for promise, own in zip(result.promises, counts(new, result.test_cfg)):
+            show(f'{name} {promise.class_name}', (promise.is_made, precision(own), recall(own)))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument('folder', type=Path)
+    parser.add_argument('kinds', nargs='+', choices=[*KINDS, 'bccd'])
+    parser.add_argument('--splits', type=int, default=20)
+    parser.add_argument('--models', nargs='+', choices=COCO, default=list(COCO))
+    args = parser.parse_args()
+    folder = args.folder.resolve()
+    os.chdir(os.environ['MMDET_POSTPROC_ASSETS'])
+    for kind in args.kinds:
+        if kind == 'bccd':
+            on_bccd(folder)
+        else:
+            on_coco(folder, kind, args.splits, args.models)
+
+
+if __name__ == '__main__':
+    main()
