@@ -9,7 +9,7 @@ from mmdet_postproc.runtime.common import OBJECT
 from mmdet_postproc.tuning import Plan, search
 from mmdet_postproc.tuning.report.summary import summary
 from mmdet_postproc.tuning.score.objectives import F1, LRP, MeanAP, precision, recall
-from mmdet_postproc.tuning.score.precision_target import clustering
+from mmdet_postproc.tuning.score.precision_target import MARGIN, clustering
 from mmdet_postproc.tuning.score.trials import changed
 from mmdet_postproc.tuning.search import folds
 
@@ -69,8 +69,8 @@ def test_sharing_data_beats_one_threshold_and_thresholds_of_their_own(name, obje
 def test_a_precision_target_holds_on_new_images_and_only_by_its_margin():
     met = []
     for seed in range(20):
-        result = search(trials_of(by_chance(40, seed)), Plan(**PRECISE))
-        new = trials_of(by_chance(40, 100 + seed))
+        result = search(trials_of(by_chance(60, seed)), Plan(**PRECISE))
+        new = trials_of(by_chance(60, 100 + seed))
         steps = result.chosen, result.step('no-margin')
         met.append([precision(counts(new, step.test_cfg).sum(0)) >= 0.8 for step in steps])
         assert result.promises[0].is_made
@@ -100,7 +100,7 @@ def test_each_class_is_held_to_its_own_target():
 def test_too_little_data_for_a_promise_is_said():
     found = [(square(0), 0, 0.9), (square(1), 0, 0.5)]
     result = search(trials_of([image(found, [(square(0), 0, OBJECT)])] * 5), Plan(**PRECISE))
-    assert result.promises[0].assured == pytest.approx(5 / 9)
+    assert result.promises[0].assured == pytest.approx(5 / (5 + MARGIN**2))
     assert result.chosen.held_out_pooled['precision'] == 1
     assert 'Cannot promise a precision of 0.8' in words(result)
 

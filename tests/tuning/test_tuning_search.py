@@ -149,7 +149,7 @@ def test_a_grid_of_the_users_own(trials):
 
 def test_many_candidates_are_narrowed_as_a_real_run_narrows_them():
     trials = trials_of(generated(4, candidates=5000), 'abc')
-    assert trials.base == changed(START, max_candidates=2000)
+    assert trials.base == changed(START, max_candidates=1000)
     setting = changed(trials.base, fusion='power', exponents=(0.5, 1.5), consensus=0.5)
     narrow, whole = (
         trials.outcome(s).scores for s in (setting, changed(setting, max_candidates=None))
@@ -275,6 +275,15 @@ def test_the_map_search_is_the_same_however_much_runs_at_once(trials, monkeypatc
         ]
 
     assert searched(1, 1) == searched(4, 10**7)
+
+
+def test_a_large_split_is_searched_on_a_part_and_scored_on_all(trials, monkeypatch):
+    monkeypatch.setattr(methods, '_ENOUGH_IMAGES', 15)
+    monkeypatch.setattr(methods, '_ENOUGH_OBJECTS', 10)
+    result = search(trials, Plan('map', nms_iou=[0.5], folds=2))
+    assert 5 < result.grid.images < 25
+    assert result.step('grid').fitted == merit(trials, MeanAP(), result.step('grid').test_cfg)
+    assert result.gain > 0
 
 
 def test_the_map_search_leaves_a_fusion_that_selects(trials):

@@ -13,7 +13,7 @@ from .trials import Outcome
 
 #: The margin above the target, in standard errors. It has to cover the chance in the tuning images,
 #: the chance in as many new ones, and the search's liking for settings that were lucky.
-MARGIN = 2.0
+MARGIN = 2.3
 
 
 class PooledRecall(ByCounts):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Callable, Dict, NamedTuple
@@ -22,8 +23,10 @@ from .kernels import OBJECTS
 Setting = Dict[str, Any]
 
 # On COCO images with 50,000 candidates each, the best 1,000 give the same mAP as all of them.
-_ENOUGH_CANDIDATES = 2000
-_ENOUGH_FOR_AN_OBJECT = 30
+_ENOUGH_CANDIDATES = 1000
+_ENOUGH_FOR_AN_OBJECT, _ENOUGH_FOR_A_DETECTION = 15, 4
+#: A config is changed for the sake of speed only if it has this many times more than enough.
+_FAR_MORE = 4
 
 
 def changed(setting: Mapping[str, Any], nms: Any = None, **postproc: Any) -> Setting:
@@ -100,13 +103,26 @@ class Trials:
         #: What the search's settings start from: no ``conf_thr``, and no more candidates than help.
         self.base = changed(self.start, conf_thr=None)
         self._narrow = self.options.stages.max_candidates
-        most_objects = int(np.bincount(self.object_images, minlength=1).max())
-        enough = max(_ENOUGH_CANDIDATES, _ENOUGH_FOR_AN_OBJECT * most_objects)
-        if self._narrow == UNLIMITED and self.mean_candidates > 2 * enough and not finished:
+        enough = self._enough_candidates()
+        if self._narrow == UNLIMITED and self.mean_candidates > _FAR_MORE * enough and not finished:
             self._narrow, self.base = enough, changed(self.base, max_candidates=enough)
         self._narrowed = store if self._narrow == UNLIMITED else store.narrowed(self._narrow)
         #: Called each time that all images have been run.
         self.after_pass: Callable[[], Any] = lambda: None
+
+    def _enough_candidates(self) -> int:
+        most_objects = int(np.bincount(self.object_images, minlength=1).max())
+        cap = self.options.stages.limits.max_per_img
+        for_detections = 0 if cap == UNLIMITED else _ENOUGH_FOR_A_DETECTION * cap
+        return max(_ENOUGH_CANDIDATES, _ENOUGH_FOR_AN_OBJECT * most_objects, for_detections)
+
+    def part(self, is_kept: np.ndarray) -> Trials:
+        """Some of the images, in memory, for settings that start from ``base``."""
+        images = (image for shard in self._narrowed for image in shard.images())
+        shards = Shards.in_memory(list(itertools.compress(images, is_kept)), self.class_names)
+        part = Trials(shards, self.traits, self.base, self.rules, self.finished)
+        part.base, part.after_pass = self.base, self.after_pass
+        return part
 
     def stages(self, setting: Mapping[str, Any]) -> Stages:
         options, own = parse(setting, self.traits), self.options

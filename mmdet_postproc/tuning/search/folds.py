@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator
 from typing import Callable, List
 
@@ -38,6 +39,14 @@ class Folds:
         self.of_image = np.argsort(dealt) % count
         #: For each fit, 1 for the images that it may see and 0 for the others.
         self.training = [(self.of_image != fold).astype(np.float64) for fold in range(count + 1)]
+
+    def part(self, share: float) -> tuple[Trials, Folds]:
+        """A random share of the images, each still in its fold."""
+        is_kept = np.random.default_rng([self._seed, 2]).random(self._trials.images) < share
+        part = copy.copy(self)
+        part._trials, part.of_image = self._trials.part(is_kept), self.of_image[is_kept]
+        part.training = [seen[is_kept] for seen in self.training]
+        return part._trials, part
 
     def fixed(self, setting: Setting) -> Fits:
         """A setting that no images chose."""

@@ -59,7 +59,8 @@ def search_grid(
     ]
     rows = Axis('NMS IoU', ['none' if iou is None else f'{iou:g}' for iou in ious])
     columns = Axis('conf_thr', [f'{value:g}' for value in thresholds])
-    return Grid(rows, columns, cells, best[-1], edges), [cells[index].test_cfg for index in best]
+    grid = Grid(rows, columns, cells, best[-1], edges, trials.images)
+    return grid, [cells[index].test_cfg for index in best]
 
 
 def _covering_thresholds(trials: Trials) -> tuple[float, ...]:

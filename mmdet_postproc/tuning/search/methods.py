@@ -40,6 +40,8 @@ _PRICE_OF_F1 = 1.0
 _MOST_THREADS = 4  # the work between kernels takes the GIL
 #: Settings that are scored at once hold their detections: together, about this many.
 _DETECTIONS_AT_ONCE = 10_000_000
+#: So few parameters are chosen well on a part of a large split that has this much of both.
+_ENOUGH_IMAGES, _ENOUGH_OBJECTS = 1500, 10_000
 #: About how many settings the climbs try beside the grid's.
 _USUAL_CLIMB = 150
 
@@ -203,6 +205,9 @@ def search_methods(
     trials: Trials, objective: Objective, plan: Plan, folds: Folds
 ) -> tuple[Grid, dict[str, Fits]]:
     """The grid, and for each step the setting of each fit."""
+    share = max(_ENOUGH_IMAGES / trials.images, _ENOUGH_OBJECTS / len(trials.object_labels))
+    if share < 1:
+        trials, folds = folds.part(share)
     space = _Space(trials, objective, plan, folds)
     rows = Axis('method', list(map(str, space.methods)))
     columns = Axis('consensus, with PAA voting', [f'{weight:g}' for weight in _CONSENSUS])
@@ -223,6 +228,6 @@ def search_methods(
     method = space.methods[on_grid[-1].method]
     on_edge = len(method.tried) > 1 and method.value in (method.tried[0], method.tried[-1])
     cells, edges = list(space.cells.values()), [str(method)] if on_edge else []
-    grid = Grid(rows, columns, cells, points.index(on_grid[-1]), edges)
+    grid = Grid(rows, columns, cells, points.index(on_grid[-1]), edges, trials.images)
     steps = {'grid': on_grid} if trials.finished else {'grid': on_grid, 'refined': climbed}
     return grid, {name: [space.cells[p].test_cfg for p in best] for name, best in steps.items()}

@@ -18,6 +18,11 @@ def notes(result: Result) -> Iterator[str]:
             f'The best cell lies on an edge of the grid ({", ".join(result.grid.edges)}): '
             'a better one may lie beyond it.'
         )
+    if result.grid.images < trials.images:
+        yield (
+            f"The grid's cells were scored on {result.grid.images:,} random images, which is "
+            'enough to choose among them. All other figures are of all images.'
+        )
     if is_map and selects_by_fusion(trials.options):
         yield 'The fusion stays as it is, because this head selects candidates by fused score.'
     if not (is_map or keeps_method(trials) or trials.options.stages.suppression is None):

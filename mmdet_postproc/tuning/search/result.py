@@ -17,7 +17,7 @@ USUAL_THRESHOLD = 0.3
 
 
 class Cell(NamedTuple):
-    """One setting that was scored on all images."""
+    """One setting of the grid."""
 
     test_cfg: Setting
     #: What the search goes by. Higher is better.
@@ -41,6 +41,8 @@ class Grid(NamedTuple):
     best: int
     #: The parameters of the best cell that are at an end of their range.
     edges: list[str]
+    #: On how many of the images the cells were scored.
+    images: int
 
 
 class Step(NamedTuple):
