@@ -20,7 +20,7 @@ from pycocotools.cocoeval import COCOeval
 from mmdet_postproc.core.candidates import Candidates
 from mmdet_postproc.core.options import HeadTraits
 from mmdet_postproc.runtime.common import CROWD, OBJECT, Truth
-from mmdet_postproc.tuning import Plan, Store, Trials, search
+from mmdet_postproc.tuning import Plan, Store, Trials, search, steps
 from mmdet_postproc.tuning.collect.shards import SELECTED, Image, Manifest
 from mmdet_postproc.tuning.score.objectives import F1, MeanAP
 from mmdet_postproc.tuning.score.trials import changed
@@ -120,12 +120,13 @@ def _time_pycocotools(folder: Path) -> float:
 def _time_tuner(folder: Path) -> tuple[float, float, float]:
     """Seconds for the grid and for a whole search, each from an unopened store, and peak GB."""
     search(_open(folder / 'warm-up'))
-    plan, start = Plan(), time.perf_counter()
+    axis = steps(0.25, 0.95, 0.05)
+    plan, start = Plan(conf_thr=axis, nms_iou=axis), time.perf_counter()
     trials = _open(folder)
     search_grid(trials, F1(), plan, Folds(trials, plan.folds, plan.seed))
     del trials
     middle = time.perf_counter()
-    search(_open(folder), plan)
+    search(_open(folder))
     return middle - start, time.perf_counter() - middle, _peak()
 
 
