@@ -16,7 +16,7 @@ import warnings
 import mmdet
 import numba
 import torch
-from bench import functions, heads, options, real, scale, tune
+from bench import functions, heads, masks, options, real, rows, scale, tune
 from bench.timing import Setup
 
 
@@ -29,6 +29,9 @@ SUITES = {
     'headline': heads.headline,
     'heads': heads.every_head,
     'shapes': heads.shapes,
+    'drawn': heads.drawn,
+    'rows': rows.rows,
+    'masks': masks.masks,
     'options': options.options,
     'real': real.real_outputs,
     'functions': functions.functions,

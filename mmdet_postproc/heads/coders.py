@@ -17,9 +17,12 @@ from ..core.kernels.decode import (
     boxes_from_buckets,
     boxes_from_deltas,
     boxes_from_distances,
-    mean_bins,
+    boxes_from_shares,
+    centres_and_distances,
 )
+from ..core.tracing import is_tracing
 from ..stack import MMDET2
+from .family import Picks
 from .tensors import to_host
 
 if MMDET2:
@@ -32,6 +35,7 @@ else:
     )
 
 _PRIOR_COLUMNS = {DistancePointBBoxCoder.decode: 2, DeltaXYWHBBoxCoder.decode: 4}
+_ANCHOR_CENTRE = gfl_head.GFLHead.anchor_center
 _MAX_LOG_SCALE = math.log(1000 / 16)  # the default `wh_ratio_clip`, which no head overrides
 
 
@@ -66,9 +70,9 @@ def decode_buckets(coder: Any, anchors: Any, preds: Tensor, img_shape: Sequence[
 
 
 def _plain_method(coder: Any, priors: Any) -> Any:
-    """The function behind ``coder.decode``, if it takes and gives plain tensors."""
+    """The function behind ``coder.decode``, if it takes and gives plain tensors, unrecorded."""
     is_plain = isinstance(priors, Tensor) and not getattr(coder, 'use_box_type', False)
-    return getattr(coder.decode, '__func__', None) if is_plain else None
+    return getattr(coder.decode, '__func__', None) if is_plain and not is_tracing() else None
 
 
 def _frame(clips: Any, img_shape: Sequence[int] | None, inset: int) -> tuple[float, float, float]:
@@ -77,13 +81,26 @@ def _frame(clips: Any, img_shape: Sequence[int] | None, inset: int) -> tuple[flo
     return -math.inf, math.inf, math.inf
 
 
-def integral(module: Any, preds: Tensor) -> Tensor:
-    """``module(preds)``: from (n, 4 * bins) logits, the mean bin under each side's softmax."""
-    bins = preds.shape[1] // 4
-    if type(module) is not gfl_head.Integral or module.project.tolist() != list(range(bins)):
-        return module(preds)
-    logits = preds.view(-1, bins)
-    means, precise = mean_bins(logits.exp().numpy())
-    if not precise:
-        means, _ = mean_bins(logits.softmax(1).numpy())
-    return torch.from_numpy(means.reshape(-1, 4))
+def from_bins(head: Any, picks: Picks) -> tuple[Tensor, Tensor]:
+    """GFL's centres of the anchors, and the distance to each side from the logits of its bins."""
+    anchors, preds, module = picks.priors, picks.preds, head.integral
+    is_stock = getattr(head.anchor_center, '__func__', None) is _ANCHOR_CENTRE
+    if is_stock and type(module) is gfl_head.Integral and not is_tracing():
+        bins, count = module.project.tolist(), len(preds)
+        strides = to_host(picks.level_strides)[:, 0].take(picks.levels.numpy())
+        shapes = anchors.shape, preds.shape, strides.shape
+        if bins == [*range(len(bins))] and shapes == ((count, 4), (count, 4 * len(bins)), (count,)):
+            logits = to_host(preds).reshape(4 * count, len(bins))
+            centres, distances = centres_and_distances(to_host(anchors), logits, strides)
+            return torch.from_numpy(centres), torch.from_numpy(distances)
+    return head.anchor_center(anchors), module(preds) * picks.strides[:, :1]
+
+
+def decode_shares(preds: Tensor, img_shape: Any) -> Tensor:
+    """From the centre and the size, as shares of the image."""
+    if not is_tracing() and preds.shape[1:] == (4,):
+        sides = float(img_shape[1]), float(img_shape[0])
+        return torch.from_numpy(boxes_from_shares(to_host(preds), *sides))
+    centres, halves = preds[:, :2], preds[:, 2:] * 0.5
+    boxes = torch.cat((centres - halves, centres + halves), 1)
+    return boxes.clamp(0, 1) * torch.as_tensor(img_shape)[[1, 0, 1, 0]]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from . import zoo
-from .scenes import SCENES, head_outputs
+from .scenes import SCENES, Scene, head_outputs
 from .timing import Lap, Setup, laps, require_equal, row, table, times
 
 FULL_SIZE = (800, 1216)
@@ -85,7 +85,7 @@ def _class_by_class(found: zoo.Result, cfg: Any) -> zoo.Result:
 
 def generated(
     name: str,
-    scene: str,
+    scene: str | Scene,
     setup: Setup,
     size: tuple[int, int] = FULL_SIZE,
     batch: int = 1,
@@ -93,7 +93,7 @@ def generated(
     convert: Callable[[Tensor], Tensor] = Tensor.contiguous,
     **changes: Any,
 ) -> Timing:
-    objects, score_thr = SCENES[scene]
+    objects, score_thr = SCENES[scene] if isinstance(scene, str) else scene
     cfg = {key: value for key, value in dict(score_thr=score_thr, nms=nms).items() if value}
     if name == 'RTMDetSepBNHead':  # its own config is a low-threshold scene whatever the objects
         cfg.setdefault('score_thr', 0.05)
@@ -113,9 +113,33 @@ def headline(setup: Setup) -> None:
                 timing = generated(name, scene, setup, nms=nms)
                 ratios.append(timing.ratios)
                 row(name, scene, method, *timing.cells)
+    _summarise(ratios)
+
+
+def _summarise(ratios: Sequence[tuple[float, float]]) -> None:
     for label, own in zip(('Steady', 'From cold caches'), zip(*ratios)):
         mean = statistics.geometric_mean(own)
         print(f'\n{label}: geometric mean {times(mean)}, lowest {times(min(own))}.')
+
+
+def drawn(setup: Setup) -> None:
+    """The five heads on scenes, image sizes and class counts that the seed draws."""
+    rng, ratios = np.random.default_rng(setup.seed), []
+
+    def spread(low: int, high: int) -> int:
+        return round(low * (high / low) ** rng.random())
+
+    columns = ('Head', 'Image', 'Classes', 'Objects', 'score_thr', 'NMS', *COLUMNS)
+    table('Whole head, drawn from the seed', *columns)
+    for name in filter(zoo.HEADS.__contains__, HEADLINE):
+        for method, nms in (('hard', None), ('soft', SOFT_NMS)) * (1 if setup.quick else 2):
+            size = 32 * spread(16, 32), 32 * spread(20, 42)
+            classes, objects = spread(10, 365), spread(2, 100)
+            scene = Scene(objects, float(rng.choice((0.05, 0.05, 0.01, 0.001))))
+            timing = generated(name, scene, setup, size, nms=nms, num_classes=classes)
+            ratios.append(timing.ratios)
+            row(name, '{}x{}'.format(*size), classes, *scene, method, *timing.cells)
+    _summarise(ratios)
 
 
 def every_head(setup: Setup) -> None:

@@ -127,13 +127,31 @@ def _encode(head: Any, names: list[str], level: _Level, generator: Any) -> list[
     if 'SSDHead' in names:
         return [torch.cat((logits, torch.zeros(*grid, 1)), 3), preds]
     if 'RTMDetInsHead' in names:
-        return [logits, preds, noise(head.num_gen_params)]
+        return [logits, preds, _outlines(head, level) + 0.03 * noise(head.num_gen_params)]
     if 'CondInstBboxHead' in names:
         return [logits, preds, factor, noise(head.num_params)]
     has_factor = {'FCOSHead', 'ATSSHead', 'DDODHead'} & {*names}
     if has_factor and not {'VFNetHead', 'RTMDetHead'} & {*names}:
         return [logits, preds, factor]
     return [logits, preds]
+
+
+def _outlines(head: Any, level: _Level) -> Tensor:
+    """For each prior, the parameters of a mask network that draws an octagon in the prior's box."""
+    boxes, width = level.boxes, head.dyconv_channels
+    angles = torch.arange(width) * 2 * math.pi / width
+    middle, reach = (boxes[..., :2] + boxes[..., 2:]) / 2, (boxes[..., 2:] - boxes[..., :2]) / 2
+    # Each channel says how far out a pixel lies in one direction, as a share of the box.
+    outward = torch.stack((angles.cos(), angles.sin()), 1) / reach[..., None, :]
+    first = torch.constant_pad_nd(-8 * level.stride * outward, (0, head.num_prototypes))
+    offsets = (outward * (level.priors[..., :2] - middle)[..., None, :]).sum(4)
+    passed_on = [torch.eye(width).flatten()] * (head.num_dyconvs - 2)
+    weights = torch.cat((*passed_on, torch.full((width,), -6 * math.pi / width)))
+    biases = torch.cat((torch.zeros(width * len(passed_on)), torch.tensor([6.0])))
+    grid = boxes.shape[:3]
+    return torch.cat(
+        (first.flatten(3), weights.expand(*grid, -1), offsets, biases.expand(*grid, -1)), 3
+    )
 
 
 def clustered_boxes(count: int, seed: int, classes: int = 1) -> tuple[np.ndarray, ...]:

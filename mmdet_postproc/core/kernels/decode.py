@@ -5,9 +5,14 @@ The arithmetic is float32 in mmdet's order, so that the boxes round as its own d
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from .jit import kernel, leaf
+from .simd import power_of_two
+
+_LN2 = math.log(2)
 
 
 @kernel
@@ -76,18 +81,70 @@ def boxes_from_deltas(
 
 
 @kernel
-def mean_bins(weights: np.ndarray) -> tuple[np.ndarray, bool]:
-    """Each row's mean index, and whether all rows' sums lay where float32 is precise."""
-    means, precise = np.empty(len(weights), np.float32), True
-    for row in range(len(weights)):
-        tail = total = np.float32(0)
-        for index in range(weights.shape[1] - 1, 0, -1):  # the sum of tails is the sum of i * w
-            tail += weights[row, np.uint64(index)]
-            total += tail
-        tail += weights[row, 0]
-        means[row] = total / tail
-        precise &= (tail > 1e-30) & (tail < 1e30)
-    return means, precise
+def boxes_from_shares(preds: np.ndarray, width: float, height: float) -> np.ndarray:
+    """Each row holds a centre and a size, as shares of the image."""
+    boxes, zero, one = np.empty((len(preds), 4), np.float32), np.float32(0), np.float32(1)
+    for i in range(len(preds)):
+        for axis in range(2):
+            half, side = preds[i, axis + 2] * np.float32(0.5), np.float32(height if axis else width)
+            boxes[i, axis] = _clamp(preds[i, axis] - half, zero, one) * side
+            boxes[i, axis + 2] = _clamp(preds[i, axis] + half, zero, one) * side
+    return boxes
+
+
+@leaf
+def _exp(value: float) -> float:
+    """To float32's precision, from -80 to 0. Unlike the library's, it runs on whole vectors."""
+    bounded = value if value > np.float32(-80) else np.float32(-80)
+    twos = np.rint(bounded * np.float32(1 / _LN2))
+    # The first part of ln 2 has so few bits that its product is exact.
+    rest = bounded - twos * np.float32(355 / 512) - twos * np.float32(_LN2 - 355 / 512)
+    series = np.float32(1 / 720)
+    for factorial in (120, 24, 6, 2, 1, 1):
+        series = series * rest + np.float32(1 / factorial)
+    return series * power_of_two(np.int32(twos)) if value == value else value
+
+
+@leaf
+def _mean_bins(logits: np.ndarray, scratch: np.ndarray, means: np.ndarray) -> None:
+    """Each row's mean index under its softmax. Turned on their side, many rows share a vector."""
+    rows, bins = logits.shape
+    tops, totals = scratch[bins], scratch[bins + 1]
+    for row in range(rows):
+        tops[row], totals[row], means[row] = -np.inf, 0, 0
+    for index in range(bins):
+        for row in range(rows):
+            scratch[index, row] = logits[row, index]
+        for row in range(rows):
+            tops[row] = max(tops[row], scratch[index, row])
+    for index in range(bins):
+        for row in range(rows):
+            weight = _exp(scratch[index, row] - tops[row])
+            totals[row] += weight
+            means[row] += weight * np.float32(index)
+    for row in range(rows):
+        means[row] /= totals[row]
+
+
+@kernel
+def centres_and_distances(
+    anchors: np.ndarray, logits: np.ndarray, strides: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """GFL's. ``logits`` has four rows for each anchor: the bins of each side, a stride apart."""
+    count, step = len(anchors), 256
+    centres, distances = np.empty((count, 2), np.float32), np.empty((count, 4), np.float32)
+    means, scratch = (
+        np.empty(4 * count, np.float32),
+        np.empty((logits.shape[1] + 2, step), np.float32),
+    )
+    for start in range(0, 4 * count, step):
+        _mean_bins(logits[start : start + step], scratch, means[start : start + step])
+    for i in range(count):
+        for axis in range(2):
+            centres[i, axis] = (anchors[i, axis] + anchors[i, axis + 2]) * np.float32(0.5)
+        for side in range(4):
+            distances[i, side] = means[4 * i + side] * strides[i]
+    return centres, distances
 
 
 @kernel

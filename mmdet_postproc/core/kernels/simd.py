@@ -228,3 +228,13 @@ def float_bits(typing: Any, value: Any) -> tuple[Any, Callable[..., Any]]:
         return builder.sext(builder.bitcast(args[0], _I32), _I64)
 
     return types.int64(types.float32), emit
+
+
+@intrinsic
+def power_of_two(typing: Any, exponent: Any) -> tuple[Any, Callable[..., Any]]:
+    """As a float32, for an exponent from -126 to 127."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.bitcast(builder.shl(builder.add(args[0], _I32(127)), _I32(23)), _F32)
+
+    return types.float32(types.int32), emit

@@ -13,7 +13,7 @@ from torch import Tensor
 from ...core.select import Field, Outputs, Selected
 from ...stack import MMDET2
 from ..calls import SETTINGS, Call, Parameters
-from ..coders import decode_boxes, decode_buckets, integral
+from ..coders import decode_boxes, decode_buckets, from_bins
 from ..dialect import BATCH, FINISH, FINISH_MASKS, HOOKS, IMAGE
 from ..family import Picks
 from .base import Dense, signatures
@@ -65,8 +65,7 @@ class GFL(WithoutFactor):
     fixed_activation = 'sigmoid'
 
     def decode(self, picks: Picks) -> Any:
-        distances = integral(self.head.integral, picks.preds) * picks.strides[:, :1]
-        centres = self.head.anchor_center(picks.priors)
+        centres, distances = from_bins(self.head, picks)
         return decode_boxes(self.head.bbox_coder, centres, distances, picks.img_shape)
 
 

@@ -15,6 +15,7 @@ from ...core.select import Outputs, upload
 from ...errors import InputError, OptionError
 from ...stack import MMDET2
 from ..calls import SETTINGS, Call, Parameters
+from ..coders import decode_shares
 from ..dialect import BATCH, IMAGE, METAS
 from ..family import Family, Picks
 from ..rows import ABSENT, TOP_K_ONLY, Indices, as_field
@@ -79,12 +80,7 @@ class Query(Family):
         return [Indices()] * len(call.metas)
 
     def decode(self, picks: Picks) -> Any:
-        """From the centre and the size, as shares of the image."""
-        height, width = picks.img_shape[:2]
-        sides = torch.as_tensor((width, height, width, height), dtype=torch.float32)
-        centres, halves = picks.preds[:, :2], picks.preds[:, 2:] * 0.5
-        boxes = torch.cat((centres - halves, centres + halves), 1)
-        return boxes.clamp(0, 1) * sides
+        return decode_shares(picks.preds, picks.img_shape)
 
 
 class Deformable(Query):
