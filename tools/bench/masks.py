@@ -33,6 +33,7 @@ def masks(setup: Setup) -> None:
     columns = ('Stock, ms', 'Twin, ms', 'Speed-up', 'From cold caches')
     table('RTMDet-Ins, 640x640', 'Masks', 'Count', 'Pixels set', 'Drawn at', *columns)
     if HEAD not in zoo.HEADS:
+        row('mmdet 2 has no such head', *[None] * 7)
         return
     size = (96, 128) if setup.quick else (640, 640)
     heads = dict(stock=zoo.build(HEAD), twin=zoo.build_twin(HEAD))

@@ -168,10 +168,10 @@ def box_outputs(
         boxes, owners = proposals(count, size, objects, generator)
         boxes[count // 3 :] = proposals(count, size, count, generator)[0][count // 3 :]
         logits = 1.2 * normal(count, head.fc_cls.out_features)
-        logits[:, classes : classes + 1] += 4 + np.log(classes)
+        logits[:, classes : classes + 1] += 4.5 + np.log(classes)
         labels, some = torch.randint(classes, (objects, 3), generator=generator), range(count // 3)
         for rank, own in enumerate(labels[owners[some]].T):
-            logits[some, own] += 4.5 + np.log(classes) - 2 * rank + normal(len(some))
+            logits[some, own] += 5 + np.log(classes) - 2 * rank + normal(len(some))
         preds: Any = None
         if hasattr(head, 'num_buckets'):
             preds = 3 * normal(count, 4 * head.side_num), normal(count, 4 * head.side_num)

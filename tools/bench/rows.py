@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any, Callable, Iterator, NamedTuple
+from typing import Any, Callable, Iterator, Mapping, NamedTuple
 
 from . import row_heads, zoo
 from .heads import FULL_SIZE, mapped
@@ -21,7 +21,7 @@ class Job(NamedTuple):
     predict: Callable[[Any, Any], Any]
     unpack: Callable[[Any], zoo.Result] = zoo.unpack
 
-    def runs(self, case: str, setup: Setup) -> dict[str, Callable[[], Any]]:
+    def runs(self, case: str, setup: Setup) -> Mapping[str, Callable[[], Any]]:
         """The calls to time, once their answers have been compared."""
         heads = dict(stock=self.build(), twin=self.build(True))
         outputs = mapped(lambda tensor: tensor.to(setup.device), self.outputs(heads['stock']))
@@ -43,7 +43,7 @@ def roi_job(name: str, count: int, seed: int) -> Job:
 def rpn_job(size: tuple[int, int], seed: int) -> Job:
     return Job(
         row_heads.build_rpn,
-        lambda head: head_outputs(head, size, 7, seed),
+        lambda head: head_outputs(head, size, 60, seed),
         partial(zoo.predict, metas=[zoo.meta(*size)]),
         row_heads.unpack_proposals,
     )
