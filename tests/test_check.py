@@ -1,5 +1,6 @@
 """The ``check`` command, and with it the ready configs."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,10 @@ from mmdet_postproc.cli import main
 CONFIGS = Path(__file__).parent.parent / 'configs' / runtime.NAME
 IN_FORCE = {
     'atss_r50': ['PostProcATSSHead', 'iou_threshold=0.6'],
+    'cascade_mask_rcnn_r50': ['PostProcCascadeRoIHead', 'score_thr > 0.05', 'max_per_img 100'],
+    'dino_r50': ['PostProcDINOHead', 'score_thr none', 'nms none', 'max_per_img 300'],
+    'faster_rcnn_r50': ['PostProcStandardRoIHead', 'score_thr > 0.05', 'iou_threshold=0.5'],
+    'mask_rcnn_r50_lvis': ['PostProcStandardRoIHead', 'score_thr > 0.0001', 'max_per_img 300'],
     'fcos_r50': ['PostProcFCOSHead', 'product'],
     'fcos_r50_per_class_topk': ['max_per_class 20'],
     'fcos_r50_soft_nms': ['soft_nms', 'method=gaussian'],
@@ -41,7 +46,9 @@ def packaged(pattern):
 
 @pytest.mark.parametrize('config', sorted(CONFIGS.glob('*.py')), ids=lambda path: path.stem)
 def test_each_ready_config_runs_as_its_name_says(config, check):
-    status, output = check(config)
+    # Fewer proposals and masks, since the network's time tells nothing here.
+    few = ['--cfg-options', 'model.test_cfg.rpn.max_per_img=2'] * ('rcnn' in config.stem)
+    status, output = check(config, '', *few)
     assert status == 0, output
     assert [part for part in IN_FORCE[config.stem] if part not in output] == []
 
@@ -57,6 +64,25 @@ def test_the_lines_for_a_stock_config_make_it_pass(pattern, check):
     assert status == 0, output
     assert 'max_per_img 7' in output
     assert 'consensus 0.5' in output
+
+
+@pytest.mark.parametrize(
+    'pattern, twins',
+    [
+        ('faster_rcnn/faster?rcnn_r50_fpn_1x_coco.py', ['StandardRoIHead', 'RPNHead']),
+        ('fast_rcnn/fast?rcnn_r50_fpn_1x_coco.py', ['StandardRoIHead']),
+        ('rpn/rpn_r50_fpn_1x_coco.py', ['RPNHead']),
+        ('sparse_rcnn/sparse?rcnn_r50_fpn_1x_coco.py', ['SparseRoIHead']),
+        ('detr/detr_r50_*150e_coco.py', ['DETRHead']),
+    ],
+)
+def test_the_lines_for_other_kinds_of_detector(pattern, twins, check):
+    status, output = check(packaged(pattern))
+    assert (status, re.findall("'PostProc(\\w+)'", output)) == (1, twins)
+    few = ['--cfg-options', 'model.test_cfg.rpn.max_per_img=2'] * ('RPNHead' in twins)
+    status, output = check(packaged(pattern), output.partition('\n\n')[2], *few)
+    assert status == 0, output
+    assert f'ran in PostProc{twins[0]}' in output
 
 
 def test_a_users_head_under_a_stock_name_is_not_sent_to_the_twin(check):

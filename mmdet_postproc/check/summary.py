@@ -36,7 +36,8 @@ def _selection(selection: Selection) -> Iterator[tuple[str, str]]:
     if selection.factor_thr is not None:
         yield 'factor', f'>= {selection.factor_thr:g}'
     sign = '>=' if selection.inclusive else '>'
-    yield 'score_thr', f'{sign} {selection.score_thr:g}, threshold_on={selection.threshold_on}'
+    floor = f'{sign} {selection.score_thr:g}, threshold_on={selection.threshold_on}'
+    yield 'score_thr', 'none' if selection.score_thr == -1 else floor
     ranking = f' {_SCOPES[selection.topk_scope]}, topk_on={selection.topk_on}'
     yield 'nms_pre', _value(selection.nms_pre) + ranking * (selection.nms_pre != UNLIMITED)
 

@@ -136,10 +136,13 @@ def unpack(result: Any) -> Result:
     return Result(*(part.cpu().numpy() for part in parts))
 
 
-def mismatch(ours: Result, theirs: Result, cap: int | None = None) -> str | None:
+def mismatch(
+    ours: Result, theirs: Result, cap: int | None = None, share: float = 1e-5
+) -> str | None:
     """How two results differ beyond rounding and the order of equal scores, if they do.
 
     Stock mmdet's sort is not stable, so where ``cap`` cuts through equal scores any may stay.
+    Scores may differ by this ``share``.
     """
     if len(ours.scores) != len(theirs.scores):
         return f'{len(ours.scores)} detections against {len(theirs.scores)}'
@@ -149,7 +152,7 @@ def mismatch(ours: Result, theirs: Result, cap: int | None = None) -> str | None
     boxes, scores, labels = (field[order] for field in theirs)
     free = np.ones(len(order), bool)
     for box, score, label in zip(*ours):
-        slack = 1e-7 + 1e-5 * abs(score)
+        slack = 1e-7 + share * abs(score)
         near = slice(*np.searchsorted(scores, (score - slack, score + slack)))
         # Stock PAA votes a box without area into NaNs, which then stand for any such box of ours.
         close = np.abs(boxes[near] - box) <= 0.02

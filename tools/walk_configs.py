@@ -1,0 +1,136 @@
+"""Walk the configs that mmdet 3 ships, and count those that are served, refused and broken.
+
+    python tools/walk_configs.py            # all of them, in a few minutes
+    python tools/walk_configs.py --every 20
+
+A served config's twins are built and held against its stock heads, once for each distinct head and
+test_cfg. Dense heads, RPNs and RoI heads run their own layers, with random weights; query heads get
+generated outputs. Masks are left to the tests. It exits with 1 if any config is broken.
+"""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import sys
+import warnings
+from pathlib import Path
+from typing import Any, Iterable
+
+import numpy as np
+import torch
+from bench import row_heads, zoo
+
+from mmdet_postproc import InputError, PostProcQueryMixin, runtime
+from mmdet_postproc.heads.twins import twin_of
+from mmdet_postproc.runtime.sites import Site, at
+
+_METAS = [zoo.meta(120, 155)]
+#: These have no say in the boxes, and vary from config to config.
+_NO_SAY = ('init_cfg', 'train_cfg', 'mask_head', 'mask_roi_extractor', 'mask_thr_binary')
+
+
+def outcome(path: Path, compared: dict[str, str | None]) -> tuple[str, str]:
+    """'served', 'refused', 'broken', 'unreadable' or 'no model'; and the reason."""
+    try:
+        config = zoo.Config.fromfile(str(path), import_custom_modules=False)
+    except Exception:  # a few name a base that is not there
+        return 'unreadable', ''
+    if 'model' not in config:
+        return 'no model', ''
+    try:
+        first, *others = runtime.head_sites(config)
+        first.twin_type()
+    except InputError as error:
+        return 'refused', str(error).rpartition('. mmdet_postproc ')[2]
+    for site in (first, *(site for site in others if twin_of(site.cls))):
+        head, test_cfg = at(config, site.head), at(config, site.test_cfg)
+        key = repr([{k: v for k, v in own.items() if k not in _NO_SAY} for own in (head, test_cfg)])
+        if key not in compared:
+            compared[key] = difference(site, head, test_cfg)
+        if compared[key] is not None:
+            return 'broken', f'{path.relative_to(zoo.PACKAGED)}: {compared[key]}'
+    return 'served', ''
+
+
+def difference(site: Site, head: Any, test_cfg: Any) -> str | None:
+    try:
+        if site.key == 'rpn_head':
+            head = dict(head, num_classes=1)  # as the detector sets it
+        stock, twin = (row_heads.build_head(head, test_cfg, kind) for kind in (None, True))
+        twin.load_state_dict(stock.state_dict(), strict=True)
+        is_query = isinstance(twin, PostProcQueryMixin)
+        theirs, ours = (detections(site, own, is_query) for own in (stock, twin))
+    except Exception as error:  # whatever it is, the config does not work
+        return f'{type(error).__name__}: {error}'
+    if len(theirs.scores) == 0:
+        return 'stock finds nothing, so there is nothing to compare'
+    # mmcv keeps classes apart by shifting their boxes, which rounds what Soft-NMS makes of an IoU.
+    decays = (test_cfg.get('nms') or {}).get('type') == 'soft_nms'
+    return zoo.mismatch(ours, theirs, test_cfg.get('max_per_img'), 1e-2 if decays else 1e-5)
+
+
+@torch.no_grad()
+def detections(site: Site, head: Any, is_query: bool) -> zoo.Result:
+    if site.key == 'roi_head':
+        head.mask_head = None
+        branches = head.num_branch if getattr(head, 'test_branch_idx', 0) == -1 else 1
+        count = 300 if 'Sparse' in site.cls.__name__ else 12
+        found = row_heads.predict_roi(
+            row_heads.confident(head), _METAS * branches, [count] * branches
+        )
+    elif is_query:
+        found = row_heads.predict_query(head, row_heads.query_outputs(head, 900, 0), _METAS)
+    else:
+        head.loss_cls = getattr(head, 'loss_cls', None)  # stock SSD cannot predict without one
+        found = zoo.predict(head, _spread(head(_features(head))), _METAS, rescale=True)
+    return zoo.unpack(found[0])
+
+
+def _features(head: Any) -> list[torch.Tensor]:
+    torch.manual_seed(0)
+    strides = (getattr(head, 'square_anchor_generator', None) or head.prior_generator).strides
+    channels = np.broadcast_to(head.in_channels, len(strides))
+    sizes = ([max(side // stride, 3) for side in (32, 48)] for stride, _ in strides)
+    return [torch.randn(1, int(count), *size) for count, size in zip(channels, sizes)]
+
+
+def _spread(outputs: Any) -> tuple:
+    """New layers give every class nearly the same score, and stock orders equal ones by chance."""
+    are_scores = all(level.min() >= 0 for level in outputs[0])
+    logits = [2 * (level - level.mean()) / level.std() - 4 for level in outputs[0]]
+    return [level.sigmoid() for level in logits] if are_scores else logits, *outputs[1:]
+
+
+def walk(paths: Iterable[Path]) -> int:
+    compared: dict[str, str | None] = {}
+    with runtime.quiet():
+        outcomes = collections.Counter(outcome(path, compared) for path in paths)
+    kinds = collections.Counter(kind for kind, _ in outcomes.elements())
+    total = kinds['served'] + kinds['refused'] + kinds['broken']
+    for kind in ('served', 'refused', 'broken'):
+        print(f'{kinds[kind]:4} of {total} {kind} ({kinds[kind] / total:.1%})')
+        for (own, reason), count in outcomes.most_common():
+            if own == kind and reason:
+                print(f'     {count:4}  {reason}')
+    print(
+        f'mmdet itself cannot read {kinds["unreadable"]} more, and {kinds["no model"]} have no model.'
+    )
+    print(f'{len(compared)} distinct heads were held against stock.')
+    return int(kinds['broken'] > 0)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument('--every', type=int, default=1, metavar='N', help='only every Nth config')
+    parser.add_argument('--start', type=int, default=0, metavar='N', help='from the Nth on')
+    args = parser.parse_args()
+    warnings.simplefilter('ignore')
+    paths = sorted(path for path in zoo.PACKAGED.rglob('*.py') if '_base_' not in path.parts)
+    return walk(paths[args.start :: args.every])
+
+
+if __name__ == '__main__':
+    sys.exit(main())
