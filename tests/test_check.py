@@ -13,10 +13,10 @@ from mmdet_postproc.cli import main
 CONFIGS = Path(__file__).parent.parent / 'configs' / runtime.NAME
 IN_FORCE = {
     'atss_r50': ['PostProcATSSHead', 'iou_threshold=0.6'],
-    'cascade_mask_rcnn_r50': ['PostProcCascadeRoIHead', 'score_thr > 0.05', 'max_per_img 100'],
+    'cascade_mask_rcnn_r50': ['PostProcCascadeRoIHead', 'score_thr > 0.05'],
     'dino_r50': ['PostProcDINOHead', 'score_thr none', 'nms none', 'max_per_img 300'],
     'faster_rcnn_r50': ['PostProcStandardRoIHead', 'score_thr > 0.05', 'iou_threshold=0.5'],
-    'mask_rcnn_r50_lvis': ['PostProcStandardRoIHead', 'score_thr > 0.0001', 'max_per_img 300'],
+    'mask_rcnn_r50_lvis': ['PostProcStandardRoIHead', 'score_thr > 0.0001'],
     'fcos_r50': ['PostProcFCOSHead', 'product'],
     'fcos_r50_per_class_topk': ['max_per_class 20'],
     'fcos_r50_soft_nms': ['soft_nms', 'method=gaussian'],
@@ -47,7 +47,8 @@ def packaged(pattern):
 @pytest.mark.parametrize('config', sorted(CONFIGS.glob('*.py')), ids=lambda path: path.stem)
 def test_each_ready_config_runs_as_its_name_says(config, check):
     # Fewer proposals and masks, since the network's time tells nothing here.
-    few = ['--cfg-options', 'model.test_cfg.rpn.max_per_img=2'] * ('rcnn' in config.stem)
+    few = [f'model.test_cfg.{stage}.max_per_img=2' for stage in ('rpn', 'rcnn')]
+    few = ['--cfg-options', *few] * ('rcnn' in config.stem)
     status, output = check(config, '', *few)
     assert status == 0, output
     assert [part for part in IN_FORCE[config.stem] if part not in output] == []

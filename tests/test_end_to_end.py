@@ -15,6 +15,7 @@ from toy import assert_same, only_mmdet3
 from mmdet_postproc import runtime
 
 HEADS = dict(fcos_r18_bccd='FCOS', atss_r18_bccd='ATSS', yolox_nano_coco='YOLOX')
+FASTER = 'faster_rcnn_r18_bccd'
 GAUSSIAN = "nms=dict(_delete_=True, type='soft_nms', method='gaussian', sigma=0.5)"
 FIELDS = "postproc=dict(extra_fields=['class_scores', 'prior_inds', 'levels'])"
 KEYS = ('bboxes', 'scores', 'labels')
@@ -30,11 +31,16 @@ def files(assets, tmp_path, monkeypatch):
         config = assets / 'configs' / runtime.NAME / f'{name}.py'
         if test_cfg is not None:
             base, config = config, tmp_path / 'plugin.py'
-            head = f"dict(type='PostProc{HEADS[name]}Head')"
+            if name == FASTER:
+                test_cfg = f'rcnn=dict({test_cfg})'
+                heads = "rpn_head=dict(type='PostProcRPNHead'), "
+                heads += "roi_head=dict(type='PostProcStandardRoIHead')"
+            else:
+                heads = f"bbox_head=dict(type='PostProc{HEADS[name]}Head')"
             config.write_text(
                 f'_base_ = {str(base)!r}\n'
                 "custom_imports = dict(imports=['mmdet_postproc'], allow_failed_imports=False)\n"
-                f'model = dict(bbox_head={head}, test_cfg=dict({test_cfg}))\n{more}\n'
+                f'model = dict({heads}, test_cfg=dict({test_cfg}))\n{more}\n'
             )
         return str(config), str(assets / 'weights' / f'{name}.pth')
 
@@ -63,6 +69,10 @@ def test_the_twin_gives_the_stock_map_and_soft_nms_gains(name, files, mmdet_test
     if name.endswith('bccd'):
         gain = mmdet_test(*files(name, GAUSSIAN)) - stock
         assert gain == pytest.approx(0.0103 if name == FCOS else 0.0053, abs=0.002)
+
+
+def test_faster_rcnns_twins_give_the_stock_map(files, mmdet_test):
+    assert mmdet_test(*files(FASTER, '')) == mmdet_test(*files(FASTER)) > 0.5
 
 
 def test_cfg_options(files, mmdet_test):

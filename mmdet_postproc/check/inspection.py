@@ -42,6 +42,8 @@ def inspect(config: Any, checkpoint: str | None) -> tuple[str, Answer, list[str]
     head, names = named.postproc_profile.family(named).worker(), []
     if site.key != 'rpn_head':
         names = runtime.class_names(runtime.declared_names(config, 'test'), model, head)
+    if checkpoint is None and hasattr(detector, 'rpn_head'):
+        detector.rpn_head.init_weights()  # Sparse R-CNN's learned proposals must be boxes
     image = torch.randn(1, 3, _SIDE, _SIDE, generator=torch.Generator().manual_seed(0))
     with explained('cannot predict'), asking([head], Request()) as request, torch.no_grad():
         runtime.predict_tensor(detector, image, names or ['object'])

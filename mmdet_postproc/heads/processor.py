@@ -14,6 +14,7 @@ from torch import Tensor
 from ..core import pipeline
 from ..core.candidates import Candidates, Detections
 from ..core.options import HeadTraits, Options, Selection, ViewPlan, cached, parse, plan_views
+from ..core.options.settings import Fusion
 from ..core.select import CPU, Outputs, Selected, scan, trim
 from ..core.select.shortlist import attempts, is_final
 from ..errors import InputError, OptionError
@@ -157,7 +158,10 @@ class PostProcessor:
         needs_factor = 'fused' in (selection.threshold_on, selection.topk_on)
         decode_first = needs_factor and outputs.factor is None and has_factor is not False
         priors = self.family.priors(call, outputs)
-        batch = scan(outputs, selection, options.stages.fusion, len(call.metas))
+        # A factor from a user's decoding may exceed 1, so the class score bounds nothing.
+        is_unbounded = decode_first and self.has_own_decoding()
+        fusion = Fusion(exponents=None) if is_unbounded else options.stages.fusion
+        batch = scan(outputs, selection, fusion, len(call.metas))
         for image, selected in enumerate(batch):
             if image in skip:
                 continue

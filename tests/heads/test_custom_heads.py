@@ -18,6 +18,7 @@ from toy import (
     assert_same,
     detect,
     fcos,
+    maps,
     only_mmdet2,
     only_mmdet3,
     results,
@@ -203,7 +204,6 @@ def test_an_override_gets_float32_under_fp16(name):
 @only_mmdet2
 def test_views_are_mapped_back_by_the_heads_own_method():
     from bench.options import view_merger
-    from toy import maps
 
     def merge_aug_bboxes(self, boxes, scores, metas):
         return boxes[0] + 1, scores[0]
@@ -241,6 +241,16 @@ def test_a_factor_that_only_a_prediction_shows():
     )
     with pytest.raises(OptionError, match='needs a score factor'):
         results(head, (cls, preds))
+
+
+def test_a_factor_from_decoding_may_lift_a_score_over_the_threshold():
+    def postproc_decode(self, picks):
+        return super(kind, self).postproc_decode(picks), torch.full((len(picks.preds),), 3.0)
+
+    kind = type('Lifting', (FCOSHead, PostProcMixin), dict(postproc_decode=postproc_decode))
+    head = fcos(kind, score_thr=0.5, postproc=dict(threshold_on='fused'))
+    outputs = maps(head, [(A, 0, 0.2, 1), (B, 0, 0.1, 1)])[:2]
+    assert zoo.unpack(zoo.predict(head, outputs, METAS[:1])[0]).scores == pytest.approx([0.6])
 
 
 def test_a_registered_fusion_can_rank_and_threshold():
