@@ -33,6 +33,8 @@ from mmdet_postproc import (
     register_fusion,
     register_suppression,
 )
+from mmdet_postproc.heads import family
+from mmdet_postproc.heads.dense.families import WithFactor
 
 orders = pytest.mark.parametrize('order', [tuple, lambda bases: bases[::-1]], ids=['last', 'first'])
 
@@ -351,3 +353,20 @@ def test_a_loss_with_its_own_channels():
         activate = head.loss_cls.get_activation
         head.loss_cls.get_activation = lambda logits, activate=activate: activate(logits)[:, :-1]
     assert_same(results(twin, outputs), results(stock, outputs))
+
+
+def test_a_family_is_one_declaration(monkeypatch):
+    monkeypatch.setattr(family, 'FAMILIES', dict(family.FAMILIES))
+    body = {'__module__': 'mmdet.models.dense_heads.new_head', SINGLE_HOOK: None}
+    stock = type('NewHead', (FCOSHead,), body)
+
+    class New(WithFactor):
+        heads, replaces = ['new_head.NewHead'], [SINGLE_HOOK]
+        traits = dict(WithFactor.traits, fusion='sqrt')
+
+        def decode(self, picks):
+            return super().decode(picks) + 1
+
+    found = detect([(A, 0, 0.9, 0.4)], fcos(type('Twin', (stock, PostProcMixin), {})))
+    assert found.boxes.tolist() == [[1, 1, 11, 11]]
+    assert found.scores == pytest.approx([0.6])
