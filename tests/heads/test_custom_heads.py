@@ -362,7 +362,7 @@ def test_a_family_is_one_declaration(monkeypatch):
 
     class New(WithFactor):
         heads, replaces = ['new_head.NewHead'], [SINGLE_HOOK]
-        traits = dict(WithFactor.traits, fusion='sqrt')
+        traits = dict(WithFactor.traits, fusion='sqrt')  # noqa: RUF012
 
         def decode(self, picks):
             return super().decode(picks) + 1
