@@ -62,10 +62,11 @@ def test_the_plugin_matches_stock_and_soft_nms_beats_it(installed):
     assert 'toy' in installed.output
 
 
-def test_only_the_picture_is_left(installed):
-    (path,) = installed.cwd.iterdir()
-    assert path.name in installed.output
-    assert cv2.imread(str(path)).std() > 0
+def test_it_leaves_only_a_work_folder_and_says_how_to_go_on(installed):
+    assert [path.name for path in installed.cwd.iterdir()] == ['work_dirs']
+    picture, *files = re.findall(r'work_dirs/demo/\S+', installed.output)
+    assert cv2.imread(str(installed.cwd / picture)).std() > 0
+    assert [(installed.cwd / name).exists() for name in files] == [True, True]
     assert not list(installed.temp.rglob('*.bmp'))
 
 

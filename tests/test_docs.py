@@ -17,6 +17,7 @@ PAGES = [ROOT / 'README.md', *sorted((ROOT / 'docs').glob('*.md'))]
 EXAMPLES = {
     f'{page.stem}-{number}': code
     for page in PAGES
+    if page.stem != 'walkthrough'  # it has a test of its own
     for number, code in enumerate(
         re.findall(r'(?<!<!-- not run -->\n)```python\n(.*?)```', page.read_text('utf-8'), re.S)
     )

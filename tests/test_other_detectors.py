@@ -57,7 +57,6 @@ def made(tmp_path_factory):
         augment.pop('scale_factor', None)
         augment['img_scale'] = (128, 96)
     else:
-        usual['visualizer'] = dict(type='DetLocalVisualizer')
         steps = usual['test_dataloader']['dataset']['pipeline']
         steps[1:-1] = [dict(type='Resize', scale=(128, 96), keep_ratio=False)]
 

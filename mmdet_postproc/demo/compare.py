@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import statistics
-import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from .. import runtime
-from . import CHECKPOINT, CONFIGS
-from .scenes import CLASSES, Scene, write_coco
 
 _PLUGIN = {'model.bbox_head.type': 'PostProcFCOSHead'}
 _SOFT_NMS = dict(_delete_=True, type='soft_nms', method='gaussian', sigma=0.5)
@@ -31,19 +28,16 @@ class Result(NamedTuple):
     detections: list[runtime.Prediction]
 
 
-def compare(scenes: Sequence[Scene]) -> Iterator[Result]:
+def compare(config: Path, checkpoint: Path) -> Iterator[Result]:
     """Yield the result of each variant as soon as it is known, the stock one first."""
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        data = runtime.coco_test_options(write_coco(scenes, folder), folder, CLASSES)
-        for variant, options in VARIANTS.items():
-            yield _evaluate(variant, {**data, **options})
+    for variant, options in VARIANTS.items():
+        yield _evaluate(variant, config, checkpoint, options)
 
 
-def _evaluate(name: str, options: Mapping[str, Any]) -> Result:
+def _evaluate(name: str, path: Path, checkpoint: Path, options: Mapping[str, Any]) -> Result:
     with runtime.quiet():
-        config = runtime.load_config(CONFIGS / f'{runtime.NAME}.py', options)
-        detector = runtime.build_detector(config, CHECKPOINT)
+        config = runtime.load_config(path, options)
+        detector = runtime.build_detector(config, checkpoint)
         seconds = _time_postprocessing(detector.bbox_head)
         metrics, detections = runtime.run_test(config, detector)
     # The first image is the warm-up: it pays for compiling or loading the kernels.

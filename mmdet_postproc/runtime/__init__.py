@@ -16,6 +16,8 @@
     A copy of the settings in built-in dicts.
 ``coco_test_options(annotations, images, classes)``
     The options that point a config's test split at a data set in COCO format.
+``with_val_split(settings, other)``
+    Plain settings that validate on the test split of the ``other`` ones.
 ``build_detector(config, checkpoint=None)``
     The detector on the CPU, in evaluation mode.
 ``declared_names(config, split)``, ``class_names(data_set, detector, head)``
@@ -57,6 +59,7 @@ if TYPE_CHECKING:
         predict_tensor,
         run_test,
         to_plugin,
+        with_val_split,
     )
 
 __all__ = [
@@ -80,6 +83,7 @@ __all__ = [
     'quiet',
     'run_test',
     'to_plugin',
+    'with_val_split',
 ]
 
 

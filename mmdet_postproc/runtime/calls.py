@@ -29,6 +29,7 @@ POSTPROCESS_METHOD = BATCH
 is_pure_python = backend.is_pure_python
 coco_test_options = backend.coco_test_options
 plain = backend.plain
+with_val_split = backend.with_val_split
 predict_tensor = backend.predict_tensor
 ConfigDict = backend.ConfigDict
 run_test = backend.run_test

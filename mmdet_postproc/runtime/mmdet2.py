@@ -49,6 +49,10 @@ def coco_test_options(annotations: Path, images: Path, classes: Sequence[str]) -
     }
 
 
+def with_val_split(settings: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, Any]:
+    return {**settings, 'data': {**settings['data'], 'val': other['data']['test']}}
+
+
 def read_config(path: str) -> Config:
     """With the rewriting that mmdet's tools do before they use a config."""
     written = Config.fromfile(path)

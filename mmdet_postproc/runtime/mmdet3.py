@@ -49,6 +49,11 @@ def coco_test_options(annotations: Path, images: Path, classes: Sequence[str]) -
     }
 
 
+def with_val_split(settings: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, Any]:
+    val = {f'val_{part}': other[f'test_{part}'] for part in ('dataloader', 'evaluator')}
+    return {**settings, **val, 'val_cfg': dict(type='ValLoop')}
+
+
 def read_config(path: str) -> Config:
     return Config.fromfile(path)
 

@@ -19,3 +19,4 @@ data = dict(
     )
 )
 evaluation = dict(metric='bbox')
+runner = dict(type='EpochBasedRunner', max_epochs=1)  # tools/test.py asks for one

@@ -16,3 +16,4 @@ test_dataloader = dict(
 )
 test_evaluator = dict(type='CocoMetric', metric='bbox')
 test_cfg = dict(type='TestLoop')
+visualizer = dict(type='DetLocalVisualizer')

@@ -1,0 +1,27 @@
+"""The toy detector as a user would have theirs: a stock config, a checkpoint and labelled images."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from .. import runtime
+from ..tuning.literal import literal
+from . import CHECKPOINT, CONFIGS
+from .scenes import CLASSES, Scene, write_coco
+
+
+def write_project(folder: Path, val: Sequence[Scene], test: Sequence[Scene]) -> tuple[Path, Path]:
+    """Return the paths of the config and of the checkpoint."""
+    splits = {}
+    for name, scenes in dict(val=val, test=test).items():
+        images = folder.resolve() / name
+        images.mkdir(parents=True, exist_ok=True)
+        options = runtime.coco_test_options(write_coco(scenes, images), images, CLASSES)
+        splits[name] = runtime.plain(runtime.load_config(CONFIGS / f'{runtime.NAME}.py', options))
+    settings = runtime.with_val_split(splits['test'], splits['val'])
+    config, checkpoint = folder / 'toy.py', folder / 'toy.pth'
+    config.write_text(''.join(f'{key} = {literal(value)}\n' for key, value in settings.items()))
+    shutil.copyfile(CHECKPOINT, checkpoint)
+    return config, checkpoint
