@@ -65,8 +65,8 @@ def run(args: argparse.Namespace) -> int:
     files, tuned = shlex.join(map(str, (config, checkpoint))), args.work_dir.parent / 'tuned'
     print(
         f'\nThe first scene, before and after: {out}\n\n'
-        'Next, tune this detector. docs/walkthrough.md goes on from there to an ONNX graph. With the\n'
-        "checkout's environment, put `python tools/env.py` before each command.\n\n"
+        'Next, tune this detector. docs/walkthrough.md goes on from there to an ONNX graph.\n'
+        "With the checkout's environment, put `python tools/env.py` before each command.\n\n"
         f'  mmdet-postproc tune {files} --work-dir {shlex.quote(str(tuned))} --objective map'
     )
     return 0

@@ -1,4 +1,4 @@
-"""The toy detector as a user would have theirs: a stock config, a checkpoint and labelled images."""
+"""The toy detector as users have theirs: a stock config, a checkpoint and labelled images."""
 
 from __future__ import annotations
 
@@ -19,6 +19,9 @@ def write_project(folder: Path, val: Sequence[Scene], test: Sequence[Scene]) -> 
         images = folder.resolve() / name
         images.mkdir(parents=True, exist_ok=True)
         options = runtime.coco_test_options(write_coco(scenes, images), images, CLASSES)
+        if runtime.NAME == 'mmdet3':  # as real configs do, so that an export can name the size
+            resize = dict(type='Resize', scale=scenes[0].image.shape[1::-1], keep_ratio=True)
+            options['test_dataloader.dataset.pipeline.1'] = resize
         splits[name] = runtime.plain(runtime.load_config(CONFIGS / f'{runtime.NAME}.py', options))
     settings = runtime.with_val_split(splits['test'], splits['val'])
     config, checkpoint = folder / 'toy.py', folder / 'toy.pth'
