@@ -22,6 +22,7 @@ TEST_PY = Path(mmdet.__file__).parent / '.mim' / 'tools' / 'test.py'
 
 
 def pytest_collection_modifyitems(config, items):
+    items.sort(key=lambda item: item.path.name == 'test_every_kernel.py')
     if os.environ.get('MMDET_POSTPROC_LATER_STACK'):
         repeats = {item for item in items if item.get_closest_marker('one_stack')}
         config.hook.pytest_deselected(items=list(repeats))

@@ -122,6 +122,8 @@ def run_side_by_side(names: list[str], command: list[str]) -> int:
             env.update(
                 MMDET_POSTPROC_LATER_STACK='1'
             )  # tests marked `one_stack` have had their run
+        if name == names[-1]:
+            env.update(NUMBA_BOUNDSCHECK='1')  # so that a kernel's stray index is an error
         done = subprocess.run(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
         print(f'\n== {name}\n{done.stdout.decode(errors="replace")}', flush=True)
         return done.returncode
