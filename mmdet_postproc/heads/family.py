@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.select import Outputs, Selected
+from ..core.candidates import Detections
+from ..core.select import Outputs, Rows, Selected
 from .calls import Call, Parameters
 from .dialect import IMAGE
 from .tensors import each_tensor
@@ -133,9 +134,13 @@ class Family:
 
     def carried(
         self, call: Call, outputs: Outputs, image: int, selected: Selected
-    ) -> Mapping[str, Tensor]:
+    ) -> Mapping[str, np.ndarray | Rows]:
         """More fields that stay with each box."""
         return {}
+
+    def reported(self, kept: Detections) -> Detections:
+        """The detections as mmdet wants them, while they are still on the host."""
+        return kept
 
     def completed(self, results: Any, call: Call, image: int) -> Any:
         """The last step, on the detections of an image."""

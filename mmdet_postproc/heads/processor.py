@@ -15,7 +15,7 @@ from ..core import pipeline
 from ..core.candidates import Candidates, Detections
 from ..core.options import HeadTraits, Options, Selection, ViewPlan, cached, parse, plan_views
 from ..core.options.settings import Fusion
-from ..core.select import CPU, Outputs, Selected, scan, trim
+from ..core.select import CPU, Outputs, Scanner, Selected, deliver, trim
 from ..core.select.shortlist import attempts, is_final
 from ..errors import InputError, OptionError
 from . import compatibility
@@ -116,17 +116,19 @@ class PostProcessor:
         """From the network's outputs to mmdet's results, for each image."""
         outputs = self.family.outputs(*call.outputs)
         options = self._options_for(call, outputs)
+        scanner = Scanner(outputs, len(call.metas))
         if any(map(self.is_overridden, self.family.finishers)):
-            images = self._select(call, outputs, options, options.selection)
+            images = self._select(call, scanner, options, options.selection)
             return [self._hand_to_user(call, outputs, *image) for image in images]
 
         # Most candidates can never reach the output, so the best few are tried first. Each try
         # makes a device wait again, and someone who has asked for the candidates wants all.
         device = outputs.cls.levels[0].device
         done: dict[int, Any] = {}
+        box_types: dict[int, type] = {}
         wants_all = not call.with_nms or any(r.wants_all for r in requests_at(self.head))
         for selection in attempts(options, 1 if wants_all else 3 if device == CPU else 2):
-            images = self._select(call, outputs, options, selection, skip=set(done))
+            images = self._select(call, scanner, options, selection, skip=set(done))
             for image, selected, boxes, own in images:
                 meta, labels = call.metas[image], self.family.labels(selected)
                 array, sizes = results.rescaled(boxes, meta, call.rescale)
@@ -135,10 +137,15 @@ class PostProcessor:
                 kept = self._run(answer, call.with_nms, device)
                 size, stages = selection.nms_pre, own.stages
                 if selection is options.selection or is_final(kept, selected, size, stages):
-                    done[image] = self._results(call, outputs, image, selected, boxes, own, kept)
+                    done[image] = self._columns(call, outputs, image, selected, own, kept)
+                    box_types[image] = type(boxes)
             if len(done) == len(call.metas):
                 break
-        return [done[image] for image in range(len(done))]
+        done = deliver(done, outputs)
+        return [
+            self.family.completed(results.assembled(done[image], box_types[image]), call, image)
+            for image in range(len(done))
+        ]
 
     def _expects_factor(self, outputs: Outputs) -> bool | None:
         """None where only decoding can tell."""
@@ -151,9 +158,10 @@ class PostProcessor:
         return self.options(call.cfg, has_factor=has_factor, **self.family.seen_traits(outputs))
 
     def _select(
-        self, call: Call, outputs: Outputs, options: Options, selection: Selection, skip: Any = ()
+        self, call: Call, scanner: Scanner, options: Options, selection: Selection, skip: Any = ()
     ) -> Iterator[tuple[int, Selected, Any, Options]]:
         """Each image's number, its candidates, their boxes, and the options in force for them."""
+        outputs = scanner.outputs
         has_factor = self._expects_factor(outputs)
         needs_factor = 'fused' in (selection.threshold_on, selection.topk_on)
         decode_first = needs_factor and outputs.factor is None and has_factor is not False
@@ -161,8 +169,7 @@ class PostProcessor:
         # A factor from a user's decoding may exceed 1, so the class score bounds nothing.
         is_unbounded = decode_first and self.has_own_decoding()
         fusion = Fusion(exponents=None) if is_unbounded else options.stages.fusion
-        batch = scan(outputs, selection, fusion, len(call.metas))
-        for image, selected in enumerate(batch):
+        for image, selected in enumerate(scanner.scan(selection, fusion)):
             if image in skip:
                 continue
             if not decode_first:
@@ -201,31 +208,30 @@ class PostProcessor:
 
     def _fields(
         self, call: Call, outputs: Outputs, image: int, selected: Selected, options: Options
-    ) -> dict[str, Tensor]:
-        extra = results.extra_fields(options.extra_fields, outputs, image, selected)
+    ) -> dict[str, Any]:
+        extra = results.extra_fields(options.extra_fields, outputs, selected)
         return {**extra, **self.family.carried(call, outputs, image, selected)}
 
-    def _results(
+    def _columns(
         self,
         call: Call,
         outputs: Outputs,
         image: int,
         selected: Selected,
-        boxes: Any,
         options: Options,
         kept: Detections,
-    ) -> Any:
-        fields, device = {}, outputs.cls.levels[0].device
+    ) -> dict[str, Any]:
+        """All that an image's result holds, for ``deliver``."""
+        columns = results.columns(self.family.reported(kept), call.with_nms)
         if options.extra_fields or self.family.carries_fields:
-            fields = self._fields(call, outputs, image, selected.take(kept.rows), options)
-        packed = results.packed(kept, boxes, fields, call.with_nms, device)
-        return self.family.completed(packed, call, image)
+            columns.update(self._fields(call, outputs, image, selected.take(kept.rows), options))
+        return columns
 
     def _hand_to_user(
         self, call: Call, outputs: Outputs, image: int, selected: Selected, boxes: Any, own: Options
     ) -> Any:
         call = call._replace(cfg=self.cfg(call.cfg))
-        fields = self._fields(call, outputs, image, selected, own)
+        fields = deliver({image: self._fields(call, outputs, image, selected, own)}, outputs)[image]
         args, kwargs = results.finish_arguments(call, image, selected, boxes, fields, outputs)
         kwargs.update(self.family.finisher_arguments(call, image))
         with asking([self.head], Request(is_handing_over=True)):

@@ -6,7 +6,7 @@ import math
 
 import torch
 
-from .outputs import CPU, Field, Outputs, sigmoid
+from .outputs import Field, Outputs, sigmoid
 
 
 def with_scores(outputs: Outputs, floor: float) -> Outputs:
@@ -18,7 +18,7 @@ def with_scores(outputs: Outputs, floor: float) -> Outputs:
     maps = []
     for level, logits in enumerate(outputs.cls.levels):
         grid = outputs.cls.grid(level, outputs.anchors(level))
-        if outputs.activation == 'softmax' and 0 < floor < 1 and grid.device == CPU:
+        if outputs.activation == 'softmax' and 0 < floor < 1:
             # A class's share is at most the sigmoid of its lead over the background.
             by_channel = grid.permute(0, 2, 3, 1)
             lead = by_channel[:, :, :-1].amax(2).float() - by_channel[:, :, -1]

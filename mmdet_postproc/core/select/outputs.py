@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from ...errors import InputError
-from .selected import Selected
 
 # On the CPU torch rounds the last few values of a tensor differently from the rest. Padding to a
 # multiple of this gives equal logits equal scores, and the same scores as a whole map gets.
@@ -83,7 +82,7 @@ class Outputs(NamedTuple):
         )
 
     def scores_lie_in_unit_range(self) -> bool:
-        """Whether all class values and factors run from 0 to 1. It waits for the device once."""
+        """Whether all class values and factors run from 0 to 1."""
         self.check(0)
         grids = [
             field.grid(level, self.anchors(level))
@@ -106,18 +105,18 @@ class Outputs(NamedTuple):
         fields = (field for field in self[:3] if isinstance(field, Field))
         return [[alone(field, level) for level in range(len(field.levels))] for field in fields]
 
-    def rows(self, field: Field, image: int, selected: Selected) -> Tensor:
-        """The channels of ``field`` at each selected prior, on the maps' device."""
-        parts, positions = [], []
-        for level in range(len(field.levels)):
-            positions.append(np.flatnonzero(selected.levels == level))
-            anchors = self.anchors(level)
-            grid = field.grid(level, anchors)[image]
-            cell, anchor = upload(
-                np.stack(np.divmod(selected.prior_inds[positions[-1]], anchors)), grid.device
-            )
-            parts.append(grid[cell, anchor])
-        return torch.cat(parts)[upload(np.argsort(np.concatenate(positions)), parts[0].device)]
+    def mapped(self, function: Callable[[Tensor], Tensor]) -> Outputs:
+        """With a function applied to each of the tensors."""
+
+        def each(field: Field) -> Field:
+            return Field([function(level.detach()) for level in field.levels], field.window)
+
+        return self._replace(
+            cls=each(self.cls),
+            preds=each(self.preds),
+            factor=self.factor and each(self.factor),
+            by_label=None if self.by_label is None else function(self.by_label.detach()),
+        )
 
 
 def sigmoid(logits: Tensor) -> Tensor:

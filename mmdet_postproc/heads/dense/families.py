@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...core.select import Field, Outputs, Selected
+from ...core.candidates import Detections
+from ...core.select import Field, Outputs, Rows, Selected
 from ...stack import MMDET2
 from ..calls import SETTINGS, Call, Parameters
 from ..coders import decode_boxes, decode_buckets, from_bins
@@ -202,9 +203,9 @@ class CondInst(WithFactor):
 
     def carried(
         self, call: Call, outputs: Outputs, image: int, selected: Selected
-    ) -> Mapping[str, Tensor]:
+    ) -> Mapping[str, np.ndarray | Rows]:
         points = points_and_strides(self.head.prior_generator, outputs, selected)
-        params = outputs.rows(Field(call.outputs[3]), image, selected)
+        params = Rows(Field(call.outputs[3]), selected)
         return dict(param_preds=params, points=points[:, :2], strides=points[:, 2])
 
 
@@ -234,9 +235,9 @@ class RTMDetIns(WithoutFactor):
 
     def carried(
         self, call: Call, outputs: Outputs, image: int, selected: Selected
-    ) -> Mapping[str, Tensor]:
+    ) -> Mapping[str, np.ndarray | Rows]:
         points = points_and_strides(self.head.prior_generator, outputs, selected)
-        return dict(priors=points, kernels=outputs.rows(Field(call.outputs[2]), image, selected))
+        return dict(priors=points, kernels=Rows(Field(call.outputs[2]), selected))
 
     def completed(self, results: Any, call: Call, image: int) -> Any:
         features, meta = call.outputs[3][image], call.metas[image]
@@ -274,11 +275,11 @@ class RPN(WithoutFactor):
     def labels(self, selected: Selected) -> np.ndarray:
         return selected.levels.copy()
 
+    def reported(self, kept: Detections) -> Detections:
+        return kept if MMDET2 else kept._replace(labels=np.zeros_like(kept.labels))
+
     def completed(self, results: Any, call: Call, image: int) -> Any:
-        if MMDET2:
-            return results[0] if call.with_nms else results
-        results.labels.zero_()
-        return results
+        return results[0] if MMDET2 and call.with_nms else results
 
 
 _STAGES = 'it refines its anchors in stages of its own'

@@ -66,11 +66,10 @@ def priors_for(generator: Any, outputs: Outputs, given: Sequence[Any] | None) ->
     return Listed(np.array(getattr(generator, 'strides', ()), np.float32), given)
 
 
-def points_and_strides(generator: Any, outputs: Outputs, selected: Selected) -> Tensor:
-    """(n, 4), on the maps' device."""
+def points_and_strides(generator: Any, outputs: Outputs, selected: Selected) -> np.ndarray:
+    """(n, 4): x, y and the two strides."""
     priors = priors_for(generator, outputs, None)
-    points = np.concatenate((priors.at(selected).numpy(), priors.strides[selected.levels]), 1)
-    return upload(points, outputs.cls.levels[0].device)
+    return np.concatenate((priors.at(selected).numpy(), priors.strides[selected.levels]), 1)
 
 
 @functools.lru_cache(maxsize=None)

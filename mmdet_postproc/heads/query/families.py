@@ -147,9 +147,11 @@ class GroundingDINO(Deformable):
                 f'the options in test_cfg are for {self._classes_in_options()} classes, but the '
                 f'prompt has {max(counts)}'
             )
-        shares = np.stack([_shares(_frozen(p), words.shape[2], max(counts)) for p in prompts])
-        shares, offsets = upload(shares, words.device).split((words.shape[2], 1), 1)
-        with torch.autocast(words.device.type, enabled=False):
+        if all(prompt is None for prompt in prompts):
+            return Outputs(as_field(words.amax(2, keepdim=True)), usual.preds, None, 1, 'none')
+        frozen = tuple(map(_frozen, prompts))
+        shares, offsets = _shares_on(words.device, frozen, words.shape[2], max(counts))
+        with torch.autocast('cuda' if words.is_cuda else 'cpu', enabled=False):
             scores = torch.baddbmm(offsets, words, shares)
         for image, prompt in enumerate(prompts):
             if prompt is None:
@@ -159,6 +161,13 @@ class GroundingDINO(Deformable):
 
 def _frozen(prompt: Mapping[int, Sequence[int]] | None) -> tuple:
     return tuple((label, tuple(words)) for label, words in (prompt or {}).items())
+
+
+@functools.lru_cache(maxsize=4)
+def _shares_on(device: Any, prompts: tuple, words: int, classes: int) -> Sequence[Tensor]:
+    """A batch's shares and offsets stay on the device while the prompts stay the same."""
+    shares = np.stack([_shares(prompt, words, classes) for prompt in prompts])
+    return upload(shares, device).split((words, 1), 1)
 
 
 @functools.lru_cache(maxsize=16)

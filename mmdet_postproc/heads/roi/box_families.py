@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...core.select import CPU, Outputs, Selected, upload
+from ...core.select import CPU, Outputs, Selected
 from ...stack import MMDET2
 from ..calls import Call, Parameters
 from ..coders import decode_boxes, decode_buckets
@@ -30,16 +30,33 @@ class _RoIs(NamedTuple):
         return torch.from_numpy(selected.preds[:, :4])
 
 
+def _together(images: Sequence[Tensor]) -> Tensor:
+    """``torch.cat``. It takes no copy of what mmdet has just split."""
+    whole, rows = images[0]._base, sum(map(len, images))
+    if whole is not None and whole.shape == (rows, *images[0].shape[1:]):
+        pieces = whole.split([*map(len, images)])
+        if all(
+            own._base is whole and _place(own) == _place(piece)
+            for own, piece in zip(images, pieces)
+        ):
+            return whole
+    return torch.cat(list(images))
+
+
+def _place(view: Tensor) -> tuple:
+    return view.storage_offset(), view.shape, view.stride()
+
+
 def _padded(images: Sequence[Tensor], fill: float = 0.0) -> Tensor:
     """(batch, most rows, channels), in the same few operations for any number of images."""
     if len(images) == 1:
         return images[0][None]
-    rows, counts = torch.cat(list(images)), np.array(list(map(len, images)))
-    if counts.min() == counts.max():
-        return rows.view(len(images), *images[0].shape)
-    places = upload(np.flatnonzero(np.arange(counts.max()) < counts[:, None]), rows.device)
-    padded = rows.new_full((len(images) * counts.max(), rows.shape[1]), fill)
-    return padded.index_copy(0, places, rows).view(len(images), counts.max(), rows.shape[1])
+    fewest, most, channels = min(map(len, images)), max(map(len, images)), images[0].shape[1]
+    if fewest == most:
+        return _together(images).view(len(images), most, channels)
+    padding = images[0].new_full((most - fewest, channels), fill)
+    parts = [part for own in images for part in (own, padding[: most - len(own)])]
+    return torch.cat(parts).view(len(images), most, channels)
 
 
 class Boxes(Family):
@@ -113,7 +130,7 @@ class Boxes(Family):
 
     def _scores(self, logits: Sequence[Tensor]) -> Tensor:
         """The background's column stays, since leaving it out would take a copy."""
-        rows = (logits[0] if len(logits) == 1 else torch.cat(list(logits))).detach().float()
+        rows = (logits[0] if len(logits) == 1 else _together(logits)).detach().float()
         activation = self.activation()
         if activation != 'none':
             named = dict(softmax=lambda rows: rows.softmax(1), sigmoid=Tensor.sigmoid)
@@ -164,9 +181,8 @@ class Sparse(Boxes):
 
     def carried(
         self, call: Call, outputs: Outputs, image: int, selected: Selected
-    ) -> Mapping[str, Tensor]:
+    ) -> Mapping[str, np.ndarray]:
         """QueryInst picks its masks by the pair of query and class."""
         if not self.head.roi_head.with_mask:
             return {}
-        pairs = selected.prior_inds * self.head.num_classes + selected.labels
-        return dict(topk_inds=upload(pairs, outputs.cls.levels[0].device))
+        return dict(topk_inds=selected.prior_inds * self.head.num_classes + selected.labels)

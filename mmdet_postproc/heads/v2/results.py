@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...core.candidates import Detections
-from ...core.select import Outputs, Selected, upload
+from ...core.select import Outputs, Selected, upload, upload_all
 from ...errors import InputError
 from ..tensors import to_host
 
@@ -31,11 +31,18 @@ def rescaled(boxes: Tensor, meta: Mapping[str, Any], rescale: bool) -> tuple[np.
     return to_host(boxes) / np.asarray(meta['scale_factor'], np.float32), None
 
 
-def packed(kept: Detections, boxes: Any, fields: Any, with_nms: bool, device: Any) -> tuple:
+def columns(kept: Detections, with_nms: bool) -> dict[str, Any]:
     if not with_nms:
-        return tuple(upload(array, device) for array in (kept.boxes, kept.scores, kept.labels))
-    dets = np.concatenate((kept.boxes, kept.scores[:, None]), 1)
-    return (upload(dets, device), upload(kept.labels, device), *fields.values())
+        return dict(boxes=kept.boxes, scores=kept.scores, labels=kept.labels)
+    return dict(dets=np.concatenate((kept.boxes, kept.scores[:, None]), 1), labels=kept.labels)
+
+
+def assembled(tensors: Mapping[str, Tensor], box_type: type) -> tuple:
+    return tuple(tensors.values())
+
+
+def packed(kept: Detections, with_nms: bool, device: Any) -> tuple:
+    return tuple(upload_all([*columns(kept, with_nms).values()], device))
 
 
 def count(result: Any) -> int:
@@ -44,7 +51,7 @@ def count(result: Any) -> int:
     return sum(map(len, boxes)) if isinstance(boxes, list) else len(boxes)
 
 
-def extra_fields(names: Any, outputs: Outputs, image: int, selected: Selected) -> dict[str, Tensor]:
+def extra_fields(names: Any, outputs: Outputs, selected: Selected) -> dict[str, Any]:
     return {}  # a tuple has no room for them, so the option is refused
 
 
@@ -67,4 +74,4 @@ def given_candidates(named: Mapping[str, Any]) -> tuple:
 
 
 def repacked(kept: Detections, named: Mapping[str, Any], device: Any) -> tuple:
-    return packed(kept, None, {}, named.get('with_nms', True), device)
+    return packed(kept, named.get('with_nms', True), device)

@@ -60,4 +60,4 @@ def _merged(processor: PostProcessor, predict: Any, feats: Any, metas: Any, resc
     kept = merged_views(views, plan.merged)
     if not rescale:
         kept = kept._replace(boxes=kept.boxes * np.asarray(metas[0][0]['scale_factor'], np.float32))
-    return packed(kept, None, {}, True, views[0][0].device)
+    return packed(kept, True, views[0][0].device)

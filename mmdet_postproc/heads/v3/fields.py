@@ -7,23 +7,20 @@ from pathlib import Path
 from typing import Any, Sequence
 
 import mmengine
-from torch import Tensor
 
 from ...core.options.parse import EXTRA_FIELDS
-from ...core.select import Outputs, Selected, upload
+from ...core.select import Outputs, Rows, Selected
 
 
-def extra_fields(
-    names: Sequence[str], outputs: Outputs, image: int, selected: Selected
-) -> dict[str, Tensor]:
-    fields = {}
+def extra_fields(names: Sequence[str], outputs: Outputs, selected: Selected) -> dict[str, Any]:
+    """For ``deliver``."""
+    fields: dict[str, Any] = {}
     for name in names:
         _teach_inferencer()
         if name == 'class_scores':
-            fields[name] = outputs.scores_of(outputs.rows(outputs.cls, image, selected))
+            fields[name] = Rows(outputs.cls, selected, activate=True)
         else:
-            column = getattr(selected, name)
-            fields[name] = upload(column.copy(), outputs.cls.levels[0].device)
+            fields[name] = getattr(selected, name).copy()
     return fields
 
 

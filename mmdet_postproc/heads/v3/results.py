@@ -15,7 +15,7 @@ from mmengine.structures import InstanceData
 from torch import Tensor
 
 from ...core.candidates import Detections
-from ...core.select import Outputs, Selected, upload
+from ...core.select import Outputs, Selected, upload, upload_all
 from ...errors import InputError
 from ..tensors import to_host
 from .fields import extra_fields  # noqa: F401
@@ -43,12 +43,15 @@ def rescaled(boxes: Any, meta: Any, rescale: bool) -> tuple[np.ndarray, np.ndarr
     return to_host(get_box_tensor(boxes)), to_host(torch.stack(get_box_wh(boxes), 1))
 
 
-def packed(
-    kept: Detections, boxes: Any, fields: Mapping[str, Any], with_nms: bool, device: Any
-) -> InstanceData:
-    """The detections, with boxes of the same type as ``boxes``."""
-    own = dict(scores=upload(kept.scores, device), labels=upload(kept.labels, device))
-    return _instances(bboxes=_like(boxes, kept.boxes, device), **own, **fields)
+def columns(kept: Detections, with_nms: bool) -> dict[str, Any]:
+    return dict(bboxes=kept.boxes, scores=kept.scores, labels=kept.labels)
+
+
+def assembled(tensors: dict[str, Tensor], box_type: type) -> InstanceData:
+    """The result, from its ``columns`` and any other fields on the device."""
+    if box_type is not Tensor:
+        tensors['bboxes'] = _as_type(box_type, tensors['bboxes'])
+    return _instances(**tensors)
 
 
 def finish_arguments(
@@ -70,16 +73,15 @@ def given_candidates(named: Mapping[str, Any]) -> tuple:
 def repacked(kept: Detections, named: Mapping[str, Any], device: Any) -> InstanceData:
     """The detections, with every other field of the results that the candidates came in."""
     given = named['results']
-    results = given[upload(kept.rows, device)] if len(given) else given.new()
+    rows, boxes, scores = upload_all((kept.rows, kept.boxes, kept.scores), device)
+    results = given[rows] if len(given) else given.new()
     results.pop('score_factors', None)
-    results.bboxes = _like(given.bboxes, kept.boxes, device)
-    results.scores = upload(kept.scores, device)
+    results.bboxes, results.scores = _as_type(type(given.bboxes), boxes), scores
     return results
 
 
-def _like(original: Any, array: np.ndarray, device: Any) -> Any:
-    tensor = upload(array, device)
-    return type(original)(tensor, clone=False) if isinstance(original, BaseBoxes) else tensor
+def _as_type(box_type: type, boxes: Tensor) -> Any:
+    return box_type(boxes, clone=False) if issubclass(box_type, BaseBoxes) else boxes
 
 
 def _instances(**fields: Any) -> InstanceData:

@@ -1,0 +1,93 @@
+"""Bringing the results of a batch to the maps' device, in one copy."""
+
+from __future__ import annotations
+
+from typing import Any, Mapping, NamedTuple, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .fallback import or_on_host
+from .joined import chained, joined, level_runs, level_sizes
+from .outputs import CPU, Field, Outputs, upload
+from .selected import Selected
+
+_TYPES = {np.dtype(np.int64): torch.int64, np.dtype(np.float32): torch.float32}
+
+
+class Rows(NamedTuple):
+    """The channels of ``field`` at each selected prior. They never leave the device."""
+
+    field: Field
+    selected: Selected
+    #: Whether they are class logits, to be turned into scores.
+    activate: bool = False
+
+
+def deliver(images: Mapping[int, Mapping[str, Any]], outputs: Outputs) -> dict[int, dict[str, Any]]:
+    """Turn each image's arrays and ``Rows`` into tensors on the device.
+
+    All images have the same names, and all ``Rows`` of an image the same selection.
+    """
+    device, first = outputs.cls.levels[0].device, next(iter(images.values()), {})
+    gathered = {name: value for name, value in first.items() if isinstance(value, Rows)}
+    arrays = [v for own in images.values() for v in own.values() if not isinstance(v, Rows)]
+    if not gathered:
+        sent = iter(upload_all(arrays, device))
+        return {image: dict(zip(own, sent)) for image, own in images.items()}
+
+    chosen = {image: own[next(iter(gathered))].selected for image, own in images.items()}
+    runs = [[i] for i in range(len(outputs.cls.levels))] if device == CPU else level_runs(outputs)
+    order, *places = _places(chosen, runs, outputs)
+    tensors = upload_all([order, *places, *arrays], device)
+    sent, rows = iter(tensors[1 + len(runs) :]), {}
+    for name, (field, _, activate) in gathered.items():
+        parts = [
+            joined(field, run, outputs.anchors(run[0]))[own.unbind()]
+            for run, own in zip(runs, tensors[1:])
+            if own.numel() or run is runs[0]
+        ]
+        found = parts[0] if len(runs) == 1 else chained(parts)[tensors[0]]
+        found = outputs.scores_of(found) if activate else found
+        rows[name] = iter(found.split([len(own.scores) for own in chosen.values()]))
+    return {
+        image: {name: next(rows.get(name, sent)) for name in own} for image, own in images.items()
+    }
+
+
+def _places(
+    chosen: Mapping[int, Selected], runs: list[list[int]], outputs: Outputs
+) -> list[np.ndarray]:
+    """The order that undoes a grouping by run; then each run's (3, n) images, cells and anchors."""
+    images = np.array([*chosen], np.int64).repeat([len(own.scores) for own in chosen.values()])
+    levels, priors, _ = np.concatenate([own.places for own in chosen.values()]).T
+    starts = np.cumsum([0, *level_sizes(outputs)])
+    priors = priors + starts[levels]
+    members = [np.flatnonzero((levels >= run[0]) & (levels <= run[-1])) for run in runs]
+    places = [
+        np.stack((images[own], *np.divmod(priors[own] - starts[run[0]], outputs.anchors(run[0]))))
+        for run, own in zip(runs, members)
+    ]
+    return [np.argsort(np.concatenate(members)), *places]
+
+
+def upload_all(arrays: Sequence[np.ndarray], device: torch.device) -> list[Tensor]:
+    """Arrays of int64 or float32 as tensors, which off the CPU are parts of one buffer."""
+    if device == CPU or not arrays:
+        return [*map(torch.from_numpy, arrays)]
+
+    def at_once() -> list[Tensor]:
+        # Each starts at a multiple of 16 bytes, as a tensor of its own would.
+        starts = np.cumsum([0, *(-(-array.nbytes // 16) * 16 for array in arrays)]).tolist()
+        buffer = np.zeros(starts[-1] + 16, np.uint8)
+        for array, start in zip(arrays, starts):
+            buffer[start : start + array.nbytes].view(array.dtype)[:] = array.ravel()
+        sent = upload(buffer.view(np.int64), device)
+        typed = {own: sent.view(dtype) for own, dtype in _TYPES.items()}
+        return [
+            typed[array.dtype].narrow(0, start // array.itemsize, array.size).view(array.shape)
+            for array, start in zip(arrays, starts)
+        ]
+
+    return or_on_host(device, at_once, lambda: [upload(array, device) for array in arrays])

@@ -1,0 +1,58 @@
+"""The levels of a map as a few arrays, so that a device's work does not grow with their number."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Sequence
+
+import torch
+from torch import Tensor
+
+from .outputs import Field, Outputs
+
+#: Of a feature pyramid the two largest levels are 94%, so joining the others copies little.
+_LEFT_IN_PLACE = 2
+
+
+def level_sizes(outputs: Outputs) -> list[int]:
+    """The number of priors in each level."""
+    return [m.shape[2] * m.shape[3] * outputs.anchors(i) for i, m in enumerate(outputs.cls.levels)]
+
+
+def level_runs(outputs: Outputs) -> list[list[int]]:
+    """The levels, in order, in the runs that are joined."""
+    sizes = level_sizes(outputs)
+    largest = sorted(range(len(sizes)), key=lambda level: -sizes[level])[:_LEFT_IN_PLACE]
+    runs = itertools.groupby(
+        range(len(sizes)), lambda level: (level in largest and level + 1, outputs.anchors(level))
+    )
+    return [list(run) for _, run in runs]
+
+
+def joined(field: Field, run: Sequence[int], anchors: int) -> Tensor:
+    """As ``Field.grid``, for a run of levels."""
+    if len(run) == 1:
+        return field.grid(run[0], anchors)
+    # CUDA joins contiguous tensors in one launch, and others one by one.
+    maps = [field.levels[level].detach().flatten(2) for level in run]
+    if all(m.is_contiguous() for m in maps):
+        whole = torch.cat(maps, 2)
+    else:
+        whole = torch.cat([m.transpose(1, 2) for m in maps], 1).transpose(1, 2)
+    return Field([whole[..., None]], field.window).grid(0, anchors)
+
+
+def as_one(grids: Sequence[Tensor]) -> Tensor:
+    """Several runs as one grid (batch, priors, 1, channels)."""
+    if len(grids) == 1:
+        return grids[0].flatten(1, 2)[:, :, None]
+    sizes = [grid.shape[1] * grid.shape[2] for grid in grids]
+    whole = grids[0].new_empty((len(grids[0]), sum(sizes), grids[0].shape[3]), dtype=torch.float32)
+    for part, grid in zip(whole.split(sizes, 1), grids):
+        part.view(grid.shape).copy_(grid)
+    return whole[:, :, None]
+
+
+def chained(parts: Sequence[Tensor]) -> Tensor:
+    """``torch.cat``, without its copy of a single part."""
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
