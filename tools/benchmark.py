@@ -16,7 +16,7 @@ import warnings
 import mmdet
 import numba
 import torch
-from bench import functions, heads, masks, options, real, rows, scale, tune
+from bench import devices, functions, heads, masks, options, real, rows, scale, tune
 from bench.timing import Setup
 
 
@@ -32,6 +32,8 @@ SUITES = {
     'drawn': heads.drawn,
     'rows': rows.rows,
     'masks': masks.masks,
+    'batches': devices.batches,
+    'counts': devices.counts,
     'options': options.options,
     'real': real.real_outputs,
     'functions': functions.functions,

@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 import reference
 import torch
+from bench.stand_in import OnDevice, counting
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mmdet_postproc.core import select
 from mmdet_postproc.core.fuse import fuse
 from mmdet_postproc.core.options.settings import UNLIMITED, Fusion, Selection
-from mmdet_postproc.core.select import Field, Outputs, trim
+from mmdet_postproc.core.select import Field, Outputs, device, trim
 from mmdet_postproc.core.select.host import scan_on_host
 from mmdet_postproc.core.select.rule import scan_rule
 
@@ -74,25 +75,39 @@ def batches(draw):
     return Outputs(cls, preds, factor, 5 + classes, activation)
 
 
-def scanned(scan, outputs, selection, fusion):
-    """The survivors of both images. For 'torch', the scan for other devices runs on the CPU."""
-    with pytest.MonkeyPatch.context() as patch:
-        if scan == 'torch':
-            patch.setattr(select, 'CPU', None)
+def scanned(scan, outputs, selection, fusion, tightness):
+    """The survivors of both images. A tight device sorts, overflows and halves on small inputs."""
+    if scan == 'host':
         return list(select.scan(outputs, selection, fusion, 2))
+    with pytest.MonkeyPatch.context() as patch, counting():
+        for name, value in tightness.items():
+            patch.setattr(device, name, value)
+        patch.setattr(select, 'or_on_host', lambda device, fast, plain: fast())
+        return list(select.scan(outputs.mapped(OnDevice), selection, fusion, 2))
+
+
+tightnesses = st.fixed_dictionaries(
+    dict(
+        _SPARE=st.sampled_from([1, 3]),
+        _SURPLUS=st.sampled_from([0, 0, 20]),
+        _ROOM_PER_PRIOR=st.sampled_from([1, 4]),
+        _ROOM_PER_IMAGE=st.sampled_from([0, 8192]),
+        _MAX_PAIRS=st.sampled_from([2**25, 2**25, 2**25, 100]),
+    )
+)
 
 
 @pytest.mark.filterwarnings('ignore::RuntimeWarning')
-@pytest.mark.parametrize('scan', ['host', 'torch'])
+@pytest.mark.parametrize('scan', ['host', 'device'])
 @settings(max_examples=400)
-@given(batches(), selections, fusions)
-def test_scan_and_trim_choose_what_the_reference_does(scan, outputs, selection, fusion):
-    if scan == 'torch' and fusion.exponents == (1.4, 0.6):
+@given(batches(), selections, fusions, tightnesses)
+def test_scan_and_trim_choose_what_the_reference_does(scan, outputs, selection, fusion, tightness):
+    if scan == 'device' and fusion.exponents == (1.4, 0.6):
         # On the CPU alone, torch's general power rounds equal values differently by position.
         fusion = Fusion('power', (2.0, 1.0))
     cls_maps, pred_maps, factor_maps = outputs.separate_maps()
     classes = cls_maps[0].shape[1] // outputs.anchors(0)
-    for image, survivors in enumerate(scanned(scan, outputs, selection, fusion)):
+    for image, survivors in enumerate(scanned(scan, outputs, selection, fusion, tightness)):
         rows = trim(survivors, selection, fusion)
         expected = reference.select(
             [level[image] for level in cls_maps],

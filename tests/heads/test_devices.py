@@ -1,12 +1,17 @@
 """The path for devices other than the CPU: on a stand-in that counts, and on CUDA."""
 
+import logging
+
 import pytest
 import torch
 from bench import row_heads, scenes, zoo
+from bench.devices import job, unpacked
 from bench.heads import mapped
-from toy import METAS, assert_identical, assert_same, results, scene
+from bench.stand_in import DEVICE, OnDevice, counting
+from toy import METAS, assert_identical, assert_same, fcos, only_mmdet3, results, scene
 
 from mmdet_postproc import ops
+from mmdet_postproc.core.select import device, fallback
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason='needs a CUDA device')
 OPTIONS = [
@@ -14,106 +19,252 @@ OPTIONS = [
     dict(nms_pre=20, postproc=dict(topk_on='fused', threshold_on='fused', max_per_class=2)),
     dict(nms_pre=-1, score_thr=0.05, nms=dict(type='soft_nms'), postproc=dict(multi_label=False)),
 ]
-# Each of these makes the host wait for a real device.
-WAITS = {'cpu', 'item', 'nonzero', 'masked_select', 'unique', '__bool__', '__int__', '__float__'}
-WAITS |= {'tolist', '__index__', 'new_tensor'}
-waits = []
+SMALL, LARGE = (96, 128), (416, 512)
+ROW_HEADS = ['RPNHead', *row_heads.QUERY_HEADS, 'StandardRoIHead', 'StandardRoIHead, SABL']
+ROW_HEADS += ['StandardRoIHead, Seesaw', 'CascadeRoIHead', 'GridRoIHead', 'SparseRoIHead']
+ROW_HEADS += ['SparseRoIHead, masks']
+# RTMDet-Ins's masks are drawn by mmdet's own code, image by image.
+COUNTED = [name for name in (*zoo.HEADS, *ROW_HEADS) if 'RTMDetIns' not in name]
+EXTRA = {} if zoo.MMDET2 else dict(postproc=dict(extra_fields=['class_scores', 'prior_inds']))
 
 
-class Remote(torch.Tensor):
-    """A CPU tensor that claims another device, and notes each wait with the bytes that it moves."""
-
-    device = torch.device('cpu', 1)
-
-    @classmethod
-    def __torch_function__(cls, func, types, args=(), kwargs=None):
-        name = func.__name__
-        assert name not in ('numpy', 'data_ptr', '__array__'), 'device memory was read directly'
-        result = super().__torch_function__(func, types, args, kwargs)
-        indices = args[1] if name in ('__getitem__', '__setitem__') else ()
-        indices = indices if isinstance(indices, tuple) else (indices,)
-        by_mask = any(isinstance(i, torch.Tensor) and i.dtype == torch.bool for i in indices)
-        to_host = name == 'cpu' or (name == 'to' and 'cpu' in map(str, args[1:]))
-        if name in WAITS or by_mask or to_host:
-            waits.append(result.numel() * result.element_size() if to_host else 0)
-        return result.as_subclass(torch.Tensor) if to_host else result
+@pytest.fixture(autouse=True)
+def fallbacks():
+    """The kinds of device that have refused something. Only a test of that may leave one."""
+    fallback._warned.clear()
+    yield fallback._warned
+    assert not fallback._warned
 
 
-def remote(outputs):
-    waits.clear()
-    return mapped(lambda tensor: tensor.as_subclass(Remote), outputs)
+def small_job(name, batch, **test_cfg):
+    rows = [50 + 9 * image for image in range(batch)] if 'RoI' in name else 450
+    return job(name, True, SMALL, batch, rows=rows, **test_cfg)
+
+
+def tensors_of(result):
+    parts = [result] if torch.is_tensor(result) else result if zoo.MMDET2 else result.values()
+    return [getattr(part, 'tensor', part) for part in parts]
+
+
+def counted(own, quirk=None, tolerance=0.0):
+    """The counts on the stand-in, where every field must come out as on the CPU."""
+    expected = own.predict(own.outputs)
+    found, counts = own.on_stand_in(quirk)
+    assert sum(len(result.scores) for result in unpacked(expected)) > 0
+    assert len(found) == len(expected)
+    for ours, theirs in zip(map(tensors_of, found), map(tensors_of, expected)):
+        assert [tensor.device for tensor in ours] == [DEVICE] * len(theirs)
+        for a, b in zip(ours, theirs):
+            torch.testing.assert_close(a.held, b, rtol=tolerance, atol=0)
+    return counts
+
+
+def assert_within(counts, launches, waits=2, calls=1):
+    """Of the two copies to the host, the first is only a count for each level and image."""
+    assert len(counts.launches) <= launches * calls, counts.launches
+    assert counts.waits <= waits * calls
+    assert counts.downloads[0] < 1000
+    assert len(counts.uploads) == calls
+
+
+def test_the_counter_counts():
+    maps, rows = OnDevice(torch.ones(4, 8)), torch.tensor([0, 1])
+    with counting() as views:
+        maps.t()[1:].unsqueeze(0), maps.view(torch.int32), maps.float(), maps.split(2)
+    assert (views.launches, views.bytes_read, views.bytes_made) == ([], 0, 0)
+    with counting() as work:
+        maps.t().reshape(-1), maps[rows.to(DEVICE)], torch.arange(3, device=DEVICE).add_(1)
+    assert (len(work.launches), work.uploads, work.waits) == (5, [16], 0)
+    assert work.bytes_read == 128 + 16 + (64 + 16) + 24
+    with counting() as waits:
+        maps.nonzero(), maps[maps > 0], float(maps[0, 0]), maps[0].tolist(), maps.cpu()
+    assert (waits.waits, waits.downloads) == (5, [32, 128])
+    with counting() as joins:
+        torch.cat([maps] * 3), torch.cat([maps.t()] * 3)
+    assert len(joins.launches) == 1 + 3
+    with counting(), pytest.raises(AssertionError, match='mixes'):
+        maps + torch.ones(8)
 
 
 @pytest.mark.parametrize('name', zoo.HEADS)
-@pytest.mark.parametrize('test_cfg', OPTIONS)
+@pytest.mark.parametrize('test_cfg', OPTIONS[1:])
 def test_the_device_path_equals_the_host_path(name, test_cfg):
-    head = zoo.build_twin(name, test_cfg)
-    outputs = scene(head)
-    assert_identical(results(head, remote(outputs)), results(head, outputs))
+    own = small_job(name, 2, **test_cfg)
+    assert_identical(unpacked(own.on_stand_in()[0]), unpacked(own.predict(own.outputs)))
 
 
-@pytest.mark.parametrize('name', [name for name in zoo.HEADS if 'RTMDetIns' not in name])
-@pytest.mark.parametrize('batch', [1, 5])
-def test_a_batch_waits_twice(name, batch):
-    postproc = {} if zoo.MMDET2 else dict(extra_fields=['class_scores', 'levels'])
-    head = zoo.build_twin(name, dict(postproc=postproc))
-    outputs = remote(scenes.head_outputs(head, (64, 64), 5, 0, batch))
-    zoo.predict(head, outputs, METAS[:1] * batch, rescale=True)
-    assert len(waits) == 2
+@pytest.mark.parametrize('name', COUNTED)
+@pytest.mark.parametrize('has_extra', [False, True][: 2 - zoo.MMDET2])
+def test_a_batch_takes_few_launches_and_one_copy_each_way(name, has_extra):
+    own = small_job(name, 3, **(EXTRA if has_extra else {}))
+    calls = 3 if zoo.MMDET2 and 'RoI' in name else 1  # it asks a box head for one image at a time
+    # On the CPU, the last values of a tensor get another sigmoid than the rest.
+    counts = counted(own, tolerance=1e-6 * ('RoI' in name))
+    assert_within(counts, 60 if has_extra else 50, calls=calls)
 
 
-@pytest.mark.parametrize('name', ['FCOSHead', 'RetinaHead', 'YOLOXHead'])
-def test_only_survivors_are_copied_when_everything_passes(name):
-    head = zoo.build_twin(name, dict(score_thr=0))
-    outputs = scenes.head_outputs(head, (640, 640), 5, 0)
-    zoo.predict(head, remote(outputs), METAS[:1])
-    assert 0 < sum(waits) < sum(4 * level.numel() for level in outputs[0]) / 7
+@pytest.mark.parametrize('name', ['FCOSHead', 'RetinaHead'])
+@pytest.mark.parametrize('layout', [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize('dtype', [torch.float32, torch.float16, torch.bfloat16])
+def test_the_logits_are_read_about_once(name, layout, dtype):
+    own = job(name, True, LARGE, 2, objects=2)
+    outputs = mapped(lambda maps: maps.to(dtype, memory_format=layout), own.outputs)
+    own = own._replace(outputs=outputs, logits=outputs[0])
+    counts = counted(own)
+    assert_within(counts, 50)
+    assert 1 < own.reads(counts) < 1.5
 
 
-def row_jobs(name, batch):
-    """A function from outputs to the detections, and generated outputs."""
-    metas = METAS[:1] * batch
-    if name == 'RPNHead':
-        head = row_heads.build_rpn(True)
-        outputs = scenes.head_outputs(head, (64, 64), 5, 0, batch)
-        return lambda o: list(map(row_heads.unpack_proposals, zoo.predict(head, o, metas))), outputs
-    if name in row_heads.QUERY_HEADS:
-        head = row_heads.build_query(name, True)
-        outputs = row_heads.query_outputs(head, 450, 0, batch)
-        return lambda o: list(map(zoo.unpack, row_heads.predict_query(head, o, metas))), outputs
-    head = row_heads.build_roi(name, True)
-    outputs = row_heads.box_outputs(head, [50 + 9 * image for image in range(batch)], 5, 0)
-    return lambda o: list(map(zoo.unpack, row_heads.predict_boxes(head, o, metas))), outputs
+def test_more_levels_and_images_take_no_more_launches():
+    def launches(levels, batch):
+        head = fcos(score_thr=0.9)
+        head.prior_generator.strides = [(8, 8)] * levels
+        torch.manual_seed(0)
+        sides = [24, 16, *[8] * (levels - 2)]
+        outputs = [[OnDevice(torch.randn(batch, c, n, n)) for n in sides] for c in (3, 4, 1)]
+        with counting() as counts:
+            zoo.predict(head, outputs, METAS[:1] * batch)
+        return len(counts.launches)
+
+    assert launches(4, 2) == launches(40, 2) == launches(5, 16) <= 50
 
 
-ROW_HEADS = ['RPNHead', *row_heads.QUERY_HEADS, 'StandardRoIHead', 'StandardRoIHead, SABL']
-ROW_HEADS += ['StandardRoIHead, Seesaw', 'CascadeRoIHead', 'GridRoIHead', 'SparseRoIHead']
+HEAVY = {
+    'every logit passes': dict(score_thr=0),
+    'ranked by the fused score': dict(
+        score_thr=0.001, postproc=dict(fusion='sqrt', threshold_on='fused', topk_on='fused')
+    ),
+}
 
 
-@pytest.mark.parametrize('name', ROW_HEADS)
-@pytest.mark.parametrize('batch', [1, 3])
-def test_rois_proposals_and_queries_on_the_device_path(name, batch):
-    predict, outputs = row_jobs(name, batch)
-    expected = predict(outputs)
-    assert_same(predict(remote(outputs)), expected)
-    # mmdet 2 asks a box head for one image at a time.
-    assert len(waits) == 2 * (batch if zoo.MMDET2 and 'RoI' in name else 1)
+@pytest.mark.parametrize('case', HEAVY)
+@pytest.mark.parametrize('is_flat', [False, True])
+def test_memory_and_copies_follow_nms_pre_when_everything_passes(case, is_flat):
+    own = job('FCOSHead', True, (800, 1216), 1, nms_pre=20, **HEAVY[case])
+    if is_flat:
+        own = own._replace(outputs=mapped(torch.ones_like, own.outputs))
+    counts, logits = counted(own), 4 * sum(level.numel() for level in own.logits)
+    assert_within(counts, 100)
+    assert counts.bytes_made < logits
+    assert sum(counts.downloads) < logits / 100
+
+
+@pytest.mark.parametrize('name', ['RetinaHead', 'RPNHead', 'PAAHead', 'StandardRoIHead, LVIS'])
+def test_crowded_scenes_take_at_most_100_launches(name):
+    own = job(name, True, LARGE, 2, rows=300, score_thr=0.0001, **EXTRA)
+    calls = 2 if zoo.MMDET2 and 'RoI' in name else 1
+    assert_within(counted(own), 100, waits=3, calls=calls)
+
+
+def test_a_second_try_does_not_read_the_logits_again():
+    """The best few give too few detections, as they all overlap."""
+    cfg = dict(score_thr=0, nms_pre=4001, max_per_img=100, min_bbox_size=-1)
+    own = job('RetinaHead', True, LARGE, 2, nms=dict(type='nms', iou_threshold=0), **cfg, **EXTRA)
+    for level in own.logits:
+        level.view(2, 9, 80, -1)[:, :, 1:] -= 20
+    own = own._replace(outputs=mapped(torch.Tensor.half, own.outputs))
+    counts = counted(own)
+    assert_within(counts, 100, waits=3)
+    assert counts.waits == 3
+    assert counts.launches.count('cumsum') == 1
+
+
+def test_a_batch_too_large_to_sort_is_halved(monkeypatch):
+    monkeypatch.setattr(device, '_MAX_PAIRS', 1000)
+    assert counted(small_job('StandardRoIHead', 3)).waits > 4
+
+
+def test_a_scene_without_candidates_gives_empty_fields():
+    own = small_job('FCOSHead' if zoo.MMDET2 else 'CondInstBboxHead', 2, score_thr=1, **EXTRA)
+    shapes = [[t.shape for t in tensors_of(result)] for result in own.predict(own.outputs)]
+    found, counts = own.on_stand_in()
+    assert [[t.shape for t in tensors_of(result)] for result in found] == shapes
+    assert counts.waits == 1
+
+
+def test_scores_that_a_device_rounds_its_own_way_change_nothing():
+    def rounds_down(name, given, made):
+        if name == 'sigmoid':
+            made[0].view(torch.int32).sub_(given[0].view(torch.int32) % 3)
+
+    own = job('FCOSHead', True, LARGE, 2, nms_pre=30, max_per_img=1000, nms=None, score_thr=0.5)
+    torch.manual_seed(0)
+    for level in own.logits:  # many lie within rounding of the threshold, and some of the cut
+        level.normal_(0, 1e-7)[:, 0, :4, :10].normal_(1, 1e-6)
+        level[:, 1:, 4:] *= 1e6
+    assert 'sigmoid' in counted(own, rounds_down).launches
+
+
+def lacks_64_bits(name, given, made):
+    reduces = name in ('amax', 'amin', 'max', 'sum', 'cumsum', 'topk', 'sort')
+    if any(t.dtype == torch.float64 or (reduces and t.dtype == torch.int64) for t in given):
+        raise TypeError(f'{name} takes no 64-bit type')
+
+
+def lacks_bit_casts(name, given, made):
+    if name == 'view' and given[0].dtype != made[0].dtype:
+        raise RuntimeError('no view as another type')
+
+
+def lacks_searching(name, given, made):
+    if name in ('searchsorted', 'cumsum', 'sort'):
+        raise NotImplementedError(name)
+
+
+@pytest.mark.parametrize('name', ['RetinaHead', 'SSDHead', 'StandardRoIHead', 'DETRHead'])
+@pytest.mark.parametrize('quirk', [lacks_64_bits, lacks_bit_casts, lacks_searching])
+def test_a_device_that_lacks_operations_gives_the_same(name, quirk, fallbacks, caplog):
+    with caplog.at_level(logging.WARNING, 'mmdet_postproc'):
+        counted(small_job(name, 2, **EXTRA), quirk)
+    assert caplog.text.count('refused an operation') == len(fallbacks) == 1
+    fallbacks.clear()
+
+
+def test_a_fault_on_cuda_is_not_hidden():
+    def fails():
+        raise RuntimeError('out of memory')
+
+    with pytest.raises(RuntimeError, match='out of memory'):
+        fallback.or_on_host(torch.device('cuda'), fails, list)
+
+
+@only_mmdet3
+def test_rois_that_were_split_from_one_tensor_are_not_copied_or_confused():
+    own = job('StandardRoIHead', True, SMALL, 3, rows=40)
+    assert counted(own).launches.count('cat') == 1
+    swapped = [list(torch.cat(part).chunk(3))[::-1] for part in own.outputs]
+    with counting():
+        found = own.predict([list(OnDevice(torch.cat(p)).chunk(3))[::-1] for p in own.outputs])
+    assert_identical(unpacked(found), unpacked(own.predict(swapped)))
 
 
 @needs_cuda
-@pytest.mark.parametrize('name', ROW_HEADS)
-def test_rois_proposals_and_queries_on_cuda(name):
-    predict, outputs = row_jobs(name, 3)
-    assert_same(predict(mapped(torch.Tensor.cuda, outputs)), predict(outputs))
+@pytest.mark.parametrize('name', [*zoo.HEADS, *ROW_HEADS])
+@pytest.mark.parametrize('size', [SMALL, LARGE])
+def test_every_field_on_cuda(name, size):
+    test_cfg = dict(EXTRA, score_thr=0.001) if size == LARGE else EXTRA
+    own = job(name, True, size, 3, rows=[50, 300, 200] if 'RoI' in name else 450, **test_cfg)
+    expected, state = own.predict(own.outputs), getattr(own.head, 'cache_dict', None)
+    own.head.cuda()
+    if state:  # DDQ's
+        state['distinct_query_mask'] = mapped(torch.Tensor.cuda, state['distinct_query_mask'])
+    with torch.autocast('cuda'):
+        found = own.predict(mapped(torch.Tensor.cuda, own.outputs))
+    assert_same(unpacked(found), unpacked(expected), len(unpacked(expected)[0].scores))
+    for ours, theirs in zip(map(tensors_of, found), map(tensors_of, expected)):
+        assert [(t.shape, t.dtype, t.is_cuda) for t in ours] == [
+            (t.shape, t.dtype, True) for t in theirs
+        ]
 
 
 @needs_cuda
 @pytest.mark.parametrize('name', zoo.HEADS)
 @pytest.mark.parametrize('test_cfg', OPTIONS)
 @pytest.mark.parametrize('dtype', [torch.float32, torch.float16])
-def test_cuda_equals_the_cpu(name, test_cfg, dtype):
+@pytest.mark.parametrize('layout', [torch.contiguous_format, torch.channels_last])
+def test_cuda_equals_the_cpu(name, test_cfg, dtype, layout):
     head = zoo.build_twin(name, test_cfg)
-    outputs = mapped(lambda tensor: tensor.to(dtype), scene(head))
+    outputs = mapped(lambda tensor: tensor.to(dtype, memory_format=layout), scene(head))
     expected = results(head, outputs)
     on_cuda = zoo.predict(head.cuda(), mapped(torch.Tensor.cuda, outputs), METAS)
     assert (on_cuda[0][0] if zoo.MMDET2 else on_cuda[0].scores).is_cuda

@@ -41,6 +41,9 @@ class Job(NamedTuple):
 
     def on_stand_in(self, quirk: Quirk | None = None) -> tuple[list[Any], Counts]:
         moved(self.head)
+        for masks in getattr(self.head, 'cache_dict', {}).values():  # DDQ's
+            if isinstance(masks, list):
+                masks[:] = map(OnDevice, masks)
         outputs = _as_split(OnDevice, self.outputs)
         with counting(quirk) as counts:
             return self.predict(outputs), counts

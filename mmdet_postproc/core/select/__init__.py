@@ -22,8 +22,17 @@ from .rule import scan_rule
 from .selected import Selected
 
 __all__ = [
-    *('CPU', 'Field', 'Outputs', 'Rows', 'Scanner', 'Selected'),
-    *('deliver', 'scan', 'trim', 'upload', 'upload_all'),
+    'CPU',
+    'Field',
+    'Outputs',
+    'Rows',
+    'Scanner',
+    'Selected',
+    'deliver',
+    'scan',
+    'trim',
+    'upload',
+    'upload_all',
 ]
 
 
@@ -61,7 +70,9 @@ class Scanner:
         # Nothing then bounds the fused score, as with a user's function: `trim` does it all.
         return rule, scan_rule(selection, Fusion(exponents=None), has_factor, True)
 
-    def _on_host(self, outputs: Outputs, selection: Selection, fusion: Fusion) -> Iterable[Selected]:
+    def _on_host(
+        self, outputs: Outputs, selection: Selection, fusion: Fusion
+    ) -> Iterable[Selected]:
         rule, if_astray = self._rules(selection, fusion)
         if outputs.activation not in ('sigmoid', 'none'):
             outputs = with_scores(outputs, rule.cls_floor)

@@ -14,7 +14,7 @@ the class value, so the best ``limit`` pairs all lie in the ``limit`` best prior
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple, Sequence
+from typing import Callable, NamedTuple
 
 import numpy as np
 import torch
@@ -24,8 +24,9 @@ from ..candidates import MAX_CANDIDATES, log_non_finite_once
 from ..fuse import power_product
 from ..kernels.logit_thresholds import TINY, Rule
 from .exact import passes
-from .joined import as_one, chained, joined, level_runs, level_sizes
+from .joined import as_flat, as_one, chained, joined, level_runs, level_sizes
 from .outputs import BLOCK, Field, Outputs, sigmoid
+from .segments import divided, download, first_of_each, first_places, ranking
 from .selected import Selected, refuse_too_many
 
 #: A device rounds scores its own way, so the host gets this many beyond the limit to rank again.
@@ -46,6 +47,16 @@ class _Priors(NamedTuple):
     counts: np.ndarray  # of each segment
 
 
+class _Fetched(NamedTuple):
+    pairs: np.ndarray  # (m,) the row of each one's prior, times the classes, plus its label
+    numbers: np.ndarray  # (n,) of the priors
+    values: np.ndarray  # (m,)
+    preds: np.ndarray  # (n, k)
+    factor: np.ndarray | None  # (n, 1)
+    by_label: np.ndarray | None  # (m, k)
+    total: int  # how many pairs pass: the rest of ``m`` is padding, or some are missing
+
+
 class DeviceScan:
     """The first pass over a batch. ``selected`` then serves any limit under the same floors."""
 
@@ -53,9 +64,10 @@ class DeviceScan:
         self, outputs: Outputs, rule: Rule, inclusive: bool, images: int, check_range: bool = False
     ) -> None:
         self.outputs, self.inclusive, self.images = outputs, inclusive, images
+        self._rankings: dict[bool, tuple[Tensor, Tensor]] = {}
         self._join_levels()
-        self.best = _flat([_best_values(grid) for grid in self.cls])
-        self.factor = _flat(self.factors) if self.factors else None
+        self.best = as_flat([_best_values(grid) for grid in self.cls])
+        self.factor = as_flat(self.factors) if self.factors else None
         values = [self.best] if self.factor is None else [self.best, self.factor]
         extremes = [own.amax() for own in values]
         if check_range:
@@ -66,7 +78,7 @@ class DeviceScan:
         self.has_nan = bool(np.isnan(extreme).any())
         if self.has_nan:  # which has hidden the other classes of its prior
             log_non_finite_once()
-            self.best = _flat([_best_classes(grid)[0] for grid in self.cls])
+            self.best = as_flat([_best_classes(grid)[0] for grid in self.cls])
             if self.factor is not None:
                 self.best = self.best.masked_fill(self.factor.isnan(), np.nan)
             self._count(rule, [])
@@ -117,41 +129,54 @@ class DeviceScan:
             width += 0 if self.outputs.by_label is None else self.outputs.by_label.shape[3]
             nothing = np.zeros((0, 3), np.int64), np.zeros((2, 0)), np.zeros((0, width), np.float32)
             return [self._image(*nothing, rule) for _ in range(self.images)]
-        priors = self._priors(rule)
+        takes_one_class = classes == 1 or (rule.rank_priors and not rule.all_classes)
+        priors = self._priors(rule, in_order=not takes_one_class)
         count = len(priors.numbers)
         if count * classes > _MAX_PAIRS and self.images > 1:
             return self._in_halves(rule)
-        rows, preds = self._gather(priors)
-        factor = None if self.factor is None else self.factor.index_select(0, priors.numbers)
-        per_prior = [priors.numbers, preds, *([] if factor is None else [factor])]
-        if classes == 1 or (rule.rank_priors and not rule.all_classes):
-            labels = (_best_classes(rows) if self.has_nan else rows.max(1))[1]
-            pairs = labels.add(torch.arange(count, device=rows.device), alpha=classes)
-            return self._by_image(self._fetch(per_prior, rows, pairs), priors.counts, rule)
-
-        factor = None if factor is None else factor[:, None]
-        alive = self._passing(rows, factor, rule)
-        wanted = priors.counts * classes if rule.all_classes else self._cut(priors, rule, classes)
-        most = int(wanted.sum()) + _SURPLUS * self.images
-        # Where priors were cut, or most of them pass, so do many classes of each.
-        is_crowded = priors.segments is not None or 2 * count > len(self.best)
-        total = rows.numel()
-        if total <= most or not is_crowded:
-            running = alive.flatten().cumsum(0, dtype=torch.int32)
-            room = _ROOM_PER_PRIOR * count + _ROOM_PER_IMAGE * self.images
-            pairs = _first_places(running, min(total, room))
-            *fetched, (total,) = self._fetch(per_prior, rows, pairs, running[-1:])
-            if total <= room:
-                return self._by_image(fetched, priors.counts, rule, total)
-        if total > most:
-            ranks = self._ranks(rows, factor, rule).masked_fill(~alive, -np.inf).flatten()
-            segments = self._segments(priors)[:, None].expand(rows.shape).flatten()
-            pairs = _best_of_segments(ranks, segments, priors.counts * classes, wanted)
-        elif total > MAX_CANDIDATES * self.images:
+        if count * classes >= 2**31:
             refuse_too_many()
-        else:
-            pairs = _first_places(running, int(total))
-        return self._by_image(self._fetch(per_prior, rows, pairs), priors.counts, rule)
+        rows, preds = self._gather(priors)
+        factor = None if self.factor is None else self.factor[priors.numbers][:, None]
+        fetch = functools.partial(self._fetch, priors.numbers, preds, factor, rows)
+        if not takes_one_class:
+            return self._by_image(self._pairs(priors, rows, factor, rule, fetch), priors, rule)
+        pairs = torch.arange(0, count * classes, classes, device=rows.device)
+        if classes > 1:
+            pairs += (_best_classes(rows) if self.has_nan else rows.max(1))[1]
+        return self._by_image(fetch(pairs), priors, rule)
+
+    def _pairs(
+        self,
+        priors: _Priors,
+        rows: Tensor,
+        factor: Tensor | None,
+        rule: Rule,
+        fetch: Callable[..., _Fetched],
+    ) -> _Fetched:
+        """Fetch the pairs that pass; or the best of them, if they are too many."""
+        sizes = priors.counts * rows.shape[1]
+        wanted = sizes if rule.all_classes else _needed(sizes, rule)
+        total, most = rows.numel(), int(wanted.sum()) + _SURPLUS * self.images
+        # Where priors were cut, or most of them pass, so do many classes of each.
+        is_crowded = priors.segments is not None or 2 * len(rows) > len(self.best)
+        if total <= most or not is_crowded:
+            running = self._passing(rows, factor, rule).flatten().cumsum(0, dtype=torch.int32)
+            room = _ROOM_PER_PRIOR * len(rows) + _ROOM_PER_IMAGE * self.images
+            fetched = fetch(first_places(running, min(total, room)), running[-1:])
+            total = fetched.total
+            if total <= room:
+                return fetched
+            if total <= most:
+                if total > MAX_CANDIDATES * self.images:
+                    refuse_too_many()
+                return fetch(first_places(running, total))
+        ranks = self._ranks(rows, factor, rule)
+        if self.has_nan or (rule.rank_fused and rule.cls_floor >= 0):  # else what fails ranks last
+            ranks = ranks.masked_fill(~self._passing(rows, factor, rule), -np.inf)
+        segments = self._segments(priors)[:, None].expand(rows.shape).flatten()
+        order, _ = ranking(ranks.flatten(), segments)
+        return fetch(first_of_each(order, sizes, wanted))
 
     def _passing(self, values: Tensor, factor: Tensor | None, rule: Rule) -> Tensor:
         """Exactly which pass the class floor, and a slight superset for the fused floor."""
@@ -171,39 +196,39 @@ class DeviceScan:
         is_sure = passes(_fused(values, factor, rule), rule.fused_floor, self.inclusive)
         return scores.masked_fill(~is_sure, -1.0)
 
-    def _cut(self, priors: _Priors, rule: Rule, classes: int = 1) -> np.ndarray:
-        """How many of each segment the host needs."""
-        return np.minimum(priors.counts * classes, min(rule.limit, 2**62) + _SPARE)
-
-    def _priors(self, rule: Rule) -> _Priors:
+    def _priors(self, rule: Rule, in_order: bool) -> _Priors:
         """Those that pass; or the best of them, if they are too many."""
-        numbers = _first_places(self.running, int(self.counts.sum()))
-        priors = _Priors(numbers, None, self.counts)
-        wanted = self._cut(priors, rule)
-        if len(numbers) <= wanted.sum() + _SURPLUS * self.images:
-            return priors
-        uses_factor = rule.rank_fused or rule.fused_floor >= 0
-        factor = self.factor[numbers] if uses_factor and self.factor is not None else None
-        ranks, segments = self._ranks(self.best[numbers], factor, rule), self._segments(priors)
-        # In rising order again, as ties between pairs go to the earlier prior.
-        chosen = _best_of_segments(ranks, segments, self.counts, wanted).sort().values
-        return _Priors(numbers[chosen], segments[chosen], wanted)
+        count, wanted = int(self.counts.sum()), _needed(self.counts, rule)
+        if count <= wanted.sum() + _SURPLUS * self.images:
+            return _Priors(first_places(self.running, count), None, self.counts)
+        if rule.rank_fused not in self._rankings:
+            every = _Priors(first_places(self.running, count), None, self.counts)
+            uses_factor = rule.rank_fused or rule.fused_floor >= 0
+            factor = self.factor[every.numbers] if uses_factor and self.factor is not None else None
+            ranks = self._ranks(self.best[every.numbers], factor, rule)
+            order, segments = ranking(ranks, self._segments(every))
+            self._rankings[rule.rank_fused] = every.numbers[order], segments
+        numbers, segments = (
+            first_of_each(ranked, self.counts, wanted) for ranked in self._rankings[rule.rank_fused]
+        )
+        # Ties between pairs go to the earlier prior.
+        return _Priors(numbers.sort().values if in_order else numbers, segments, wanted)
 
     def _segments(self, priors: _Priors) -> Tensor:
         if priors.segments is not None:
             return priors.segments
-        return _first_places(self.totals, len(priors.numbers), out_int32=True)
+        return first_places(self.totals, len(priors.numbers), out_int32=True)
 
     def _gather(self, priors: _Priors) -> tuple[Tensor, Tensor]:
         """The class values and the box predictions of the priors."""
         anchors = self.cls[0].shape[2]
-        cells, anchor = _divmod(priors.numbers, anchors) if anchors > 1 else (priors.numbers, None)
+        cells, anchor = divided(priors.numbers, anchors) if anchors > 1 else (priors.numbers, None)
         stops = priors.counts.cumsum()[self.last_of_runs].tolist()
         rows, preds, first_cell = [], [], 0
         for cls, boxes, start, stop in zip(self.cls, self.preds, [0, *stops], stops):
             if stop > start:
                 own = cells[start:stop] - first_cell if first_cell else cells[start:stop]
-                place = _divmod(own, cls.shape[1]) if self.images > 1 else (0, own)
+                place = divided(own, cls.shape[1]) if self.images > 1 else (0, own)
                 index = (*place, 0 if anchor is None else anchor[start:stop])
                 rows.append(cls[index])
                 preds.append(boxes[index])
@@ -211,32 +236,33 @@ class DeviceScan:
         return chained(rows).float().contiguous(), chained(preds).float()
 
     def _fetch(
-        self, per_prior: list[Tensor], rows: Tensor, pairs: Tensor, *more: Tensor
-    ) -> list[np.ndarray]:
-        """Bring the pairs, their values, and all the rest to the host in one copy."""
-        parts = [pairs, rows.flatten().index_select(0, pairs), *per_prior]
-        if self.outputs.by_label is not None:
-            row, label = _divmod(pairs, rows.shape[1])
-            by_label = self.outputs.by_label.detach().flatten(0, 1)
-            parts.append(by_label[per_prior[0][row], label].float())
-        parts += more
-        words = [part.flatten().view(torch.int32) for part in parts]
-        arrays = np.split(torch.cat(words).cpu().numpy(), np.cumsum([*map(len, words)])[:-1])
-        return [own.view(_TYPES[part.dtype]).reshape(part.shape) for own, part in zip(arrays, parts)]
+        self,
+        numbers: Tensor,
+        preds: Tensor,
+        factor: Tensor | None,
+        rows: Tensor,
+        pairs: Tensor,
+        total: Tensor | None = None,
+    ) -> _Fetched:
+        """Bring all to the host in one copy. ``total`` says how many pass, if not just these."""
+        by_label = self.outputs.by_label
+        if by_label is not None:
+            row, label = divided(pairs, rows.shape[1])
+            by_label = by_label.detach().flatten(0, 1)[numbers[row], label].float()
+        parts = pairs, numbers, rows.flatten()[pairs], preds, factor, by_label, total
+        *arrays, told = download(parts)
+        return _Fetched._make((*arrays, len(pairs) if told is None else int(told[0])))
 
-    def _by_image(
-        self, fetched: list[np.ndarray], counts: np.ndarray, rule: Rule, total: int | None = None
-    ) -> list[Selected]:
-        """From what ``_fetch`` gives, of whose pairs the first ``total`` count."""
-        pairs, values, numbers, preds, *rest = fetched
-        rows, labels = np.divmod(pairs[:total], self.cls[0].shape[3])
-        segments = np.arange(len(counts)).repeat(counts)[rows]
-        priors = numbers[rows] - self.segment_starts[segments]
-        places = np.stack((self.segment_levels[segments], priors, labels), 1)
-        scores = np.stack((values[:total], values[:total] if self.factor is None else rest[0][rows]))
-        preds = preds.take(rows, 0)
-        if self.outputs.by_label is not None:
-            preds = np.concatenate((preds, rest[-1][:total]), 1)
+    def _by_image(self, fetched: _Fetched, priors: _Priors, rule: Rule) -> list[Selected]:
+        total = fetched.total
+        rows, labels = np.divmod(fetched.pairs[:total], self.cls[0].shape[3])
+        segments = np.arange(len(priors.counts)).repeat(priors.counts)[rows]
+        within_level = fetched.numbers[rows] - self.segment_starts[segments]
+        places = np.stack((self.segment_levels[segments], within_level, labels), 1)
+        values, preds = fetched.values[:total], fetched.preds.take(rows, 0)
+        scores = np.stack((values, values if fetched.factor is None else fetched.factor[rows, 0]))
+        if fetched.by_label is not None:
+            preds = np.concatenate((preds, fetched.by_label[:total]), 1)
         images = self.segment_images[segments]
         if self.has_nan:
             images[np.isnan(scores[0])] = -1
@@ -261,13 +287,6 @@ class DeviceScan:
             return DeviceScan(outputs, rule, self.inclusive, stop - start).selected(rule)
 
         return half(0, self.images // 2) + half(self.images // 2, self.images)
-
-
-_TYPES = {torch.int64: np.int64, torch.int32: np.int32, torch.float32: np.float32}
-
-
-def _flat(parts: Sequence[Tensor]) -> Tensor:
-    return chained([part.flatten() for part in parts]).float()
 
 
 def _best_values(grid: Tensor) -> Tensor:
@@ -312,29 +331,6 @@ def _bar(floor: float, inclusive: bool, activated: bool) -> float:
     return reaches
 
 
-def _first_places(running: Tensor, count: int, out_int32: bool = False) -> Tensor:
-    """Where a running total first exceeds 0, 1, ... ``count - 1``; or its last place, if never.
-
-    This is ``nonzero`` without its wait.
-    """
-    steps = torch.arange(count, dtype=torch.int32, device=running.device)
-    if len(running) == 1:
-        return torch.zeros_like(steps, dtype=torch.int32 if out_int32 else torch.int64)
-    return torch.searchsorted(running[:-1], steps, right=True, out_int32=out_int32)
-
-
-def _best_of_segments(
-    ranks: Tensor, segments: Tensor, counts: np.ndarray, wanted: np.ndarray
-) -> Tensor:
-    """The places of the ``wanted`` highest ranks of each segment. Of equals the earlier wins."""
-    order = ranks.sort(stable=True, dim=0, descending=True).indices
-    if len(counts) == 1:
-        return order[: int(wanted[0])]
-    by_segment = segments[order].sort(stable=True, dim=0).indices
-    starts = counts.cumsum() - counts
-    ranges = zip(starts.tolist(), (starts + wanted).tolist())
-    return order[chained([by_segment[start:stop] for start, stop in ranges if stop > start])]
-
-
-def _divmod(numbers: Tensor, divisor: int) -> tuple[Tensor, Tensor]:
-    return torch.div(numbers, divisor, rounding_mode='trunc'), numbers % divisor
+def _needed(counts: np.ndarray, rule: Rule) -> np.ndarray:
+    """How many of each segment's the host needs."""
+    return np.minimum(counts, rule.limit + _SPARE)

@@ -47,10 +47,23 @@ def as_one(grids: Sequence[Tensor]) -> Tensor:
     if len(grids) == 1:
         return grids[0].flatten(1, 2)[:, :, None]
     sizes = [grid.shape[1] * grid.shape[2] for grid in grids]
-    whole = grids[0].new_empty((len(grids[0]), sum(sizes), grids[0].shape[3]), dtype=torch.float32)
-    for part, grid in zip(whole.split(sizes, 1), grids):
+    return _filled(grids, (len(grids[0]), sum(sizes), 1, grids[0].shape[3]), sizes, 1)
+
+
+def as_flat(grids: Sequence[Tensor]) -> Tensor:
+    """All values, run after run, as one float32 array."""
+    if all(grid.is_contiguous() for grid in grids):
+        return chained([grid.flatten() for grid in grids]).float()
+    sizes = [grid.numel() for grid in grids]
+    return _filled(grids, (sum(sizes),), sizes, 0)
+
+
+def _filled(grids: Sequence[Tensor], shape: tuple, sizes: list[int], axis: int) -> Tensor:
+    """One copy for each grid reorders, widens and joins them."""
+    whole = grids[0].new_empty(shape, dtype=torch.float32)
+    for part, grid in zip(whole.split(sizes, axis), grids):
         part.view(grid.shape).copy_(grid)
-    return whole[:, :, None]
+    return whole
 
 
 def chained(parts: Sequence[Tensor]) -> Tensor:
