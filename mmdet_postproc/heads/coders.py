@@ -6,6 +6,7 @@ prediction. A kernel stands in for exactly these stock methods; any other coder 
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any, Sequence
 
@@ -20,6 +21,7 @@ from ..core.kernels.decode import (
     boxes_from_shares,
     centres_and_distances,
 )
+from ..core.select import CPU
 from ..core.tracing import is_tracing
 from ..stack import MMDET2
 from .family import Picks
@@ -86,7 +88,7 @@ def from_bins(head: Any, picks: Picks) -> tuple[Tensor, Tensor]:
     anchors, preds, module = picks.priors, picks.preds, head.integral
     is_stock = getattr(head.anchor_center, '__func__', None) is _ANCHOR_CENTRE
     if is_stock and type(module) is gfl_head.Integral and not is_tracing():
-        bins, count = module.project.tolist(), len(preds)
+        bins, count = _values(module.project), len(preds)
         strides = to_host(picks.level_strides)[:, 0].take(picks.levels.numpy())
         shapes = anchors.shape, preds.shape, strides.shape
         if bins == [*range(len(bins))] and shapes == ((count, 4), (count, 4 * len(bins)), (count,)):
@@ -94,6 +96,18 @@ def from_bins(head: Any, picks: Picks) -> tuple[Tensor, Tensor]:
             centres, distances = centres_and_distances(to_host(anchors), logits, strides)
             return torch.from_numpy(centres), torch.from_numpy(distances)
     return head.anchor_center(anchors), module(preds) * picks.strides[:, :1]
+
+
+def _values(buffer: Tensor) -> list[float]:
+    if buffer.device == CPU:
+        return buffer.tolist()
+    return _fetched(buffer, 0 if buffer.is_inference() else buffer._version)
+
+
+@functools.lru_cache(maxsize=16)
+def _fetched(buffer: Tensor, version: int) -> list[float]:
+    """Once, and not with a wait for each image."""
+    return buffer.tolist()
 
 
 def decode_shares(preds: Tensor, img_shape: Any) -> Tensor:

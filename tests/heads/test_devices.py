@@ -12,6 +12,7 @@ from toy import METAS, assert_identical, assert_same, fcos, only_mmdet3, results
 
 from mmdet_postproc import ops
 from mmdet_postproc.core.select import device, fallback
+from mmdet_postproc.heads.dense import families
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason='needs a CUDA device')
 OPTIONS = [
@@ -23,8 +24,6 @@ SMALL, LARGE = (96, 128), (416, 512)
 ROW_HEADS = ['RPNHead', *row_heads.QUERY_HEADS, 'StandardRoIHead', 'StandardRoIHead, SABL']
 ROW_HEADS += ['StandardRoIHead, Seesaw', 'CascadeRoIHead', 'GridRoIHead', 'SparseRoIHead']
 ROW_HEADS += ['SparseRoIHead, masks']
-# RTMDet-Ins's masks are drawn by mmdet's own code, image by image.
-COUNTED = [name for name in (*zoo.HEADS, *ROW_HEADS) if 'RTMDetIns' not in name]
 EXTRA = {} if zoo.MMDET2 else dict(postproc=dict(extra_fields=['class_scores', 'prior_inds']))
 
 
@@ -34,6 +33,12 @@ def fallbacks():
     fallback._warned.clear()
     yield fallback._warned
     assert not fallback._warned
+
+
+@pytest.fixture
+def _without_masks(monkeypatch):
+    """Off the CPU, mmdet's own code draws RTMDet-Ins's masks. It takes no device but CUDA."""
+    monkeypatch.setattr(families, 'with_masks', lambda head, kept, *rest: kept)
 
 
 def small_job(name, batch, **test_cfg):
@@ -88,19 +93,24 @@ def test_the_counter_counts():
 
 @pytest.mark.parametrize('name', zoo.HEADS)
 @pytest.mark.parametrize('test_cfg', OPTIONS[1:])
+@pytest.mark.usefixtures('_without_masks')
 def test_the_device_path_equals_the_host_path(name, test_cfg):
     own = small_job(name, 2, **test_cfg)
     assert_identical(unpacked(own.on_stand_in()[0]), unpacked(own.predict(own.outputs)))
 
 
-@pytest.mark.parametrize('name', COUNTED)
+@pytest.mark.parametrize('name', [*zoo.HEADS, *ROW_HEADS])
 @pytest.mark.parametrize('has_extra', [False, True][: 2 - zoo.MMDET2])
+@pytest.mark.usefixtures('_without_masks')
 def test_a_batch_takes_few_launches_and_one_copy_each_way(name, has_extra):
     own = small_job(name, 3, **(EXTRA if has_extra else {}))
     calls = 3 if zoo.MMDET2 and 'RoI' in name else 1  # it asks a box head for one image at a time
     # On the CPU, the last values of a tensor get another sigmoid than the rest.
-    counts = counted(own, tolerance=1e-6 * ('RoI' in name))
-    assert_within(counts, 60 if has_extra else 50, calls=calls)
+    counts = counted(own, tolerance=1e-6 * ('RoI' in name or has_extra))
+    if 'Seesaw' in name:  # mmdet's activation indexes with two lists
+        assert counts.uploads.count(8) == 2 * calls
+        counts.uploads = [size for size in counts.uploads if size != 8]
+    assert_within(counts, 55 if has_extra else 50, calls=calls)
 
 
 @pytest.mark.parametrize('name', ['FCOSHead', 'RetinaHead'])
@@ -153,7 +163,7 @@ def test_memory_and_copies_follow_nms_pre_when_everything_passes(case, is_flat):
 def test_crowded_scenes_take_at_most_100_launches(name):
     own = job(name, True, LARGE, 2, rows=300, score_thr=0.0001, **EXTRA)
     calls = 2 if zoo.MMDET2 and 'RoI' in name else 1
-    assert_within(counted(own), 100, waits=3, calls=calls)
+    assert_within(counted(own, tolerance=1e-6), 100, waits=3, calls=calls)
 
 
 def test_a_second_try_does_not_read_the_logits_again():
@@ -189,9 +199,10 @@ def test_scores_that_a_device_rounds_its_own_way_change_nothing():
 
     own = job('FCOSHead', True, LARGE, 2, nms_pre=30, max_per_img=1000, nms=None, score_thr=0.5)
     torch.manual_seed(0)
-    for level in own.logits:  # many lie within rounding of the threshold, and some of the cut
-        level.normal_(0, 1e-7)[:, 0, :4, :10].normal_(1, 1e-6)
-        level[:, 1:, 4:] *= 1e6
+    for level in own.logits:
+        level.fill_(-9)
+    own.logits[0][:, 0].uniform_(0.1, 0.9)[:, :6, :10].normal_(1, 1e-6)  # round the cut
+    own.logits[2][:, 1, :4, :10].normal_(0, 1e-7)  # round the threshold
     assert 'sigmoid' in counted(own, rounds_down).launches
 
 
@@ -215,8 +226,10 @@ def lacks_searching(name, given, made):
 @pytest.mark.parametrize('quirk', [lacks_64_bits, lacks_bit_casts, lacks_searching])
 def test_a_device_that_lacks_operations_gives_the_same(name, quirk, fallbacks, caplog):
     with caplog.at_level(logging.WARNING, 'mmdet_postproc'):
-        counted(small_job(name, 2, **EXTRA), quirk)
-    assert caplog.text.count('refused an operation') == len(fallbacks) == 1
+        counted(job(name, True, (192, 256), 2, rows=100, score_thr=0, **EXTRA), quirk, 1e-6)
+    # Only the sorting of too many priors is in 64 bits.
+    refuses = quirk is not lacks_64_bits or name in ('RetinaHead', 'SSDHead')
+    assert caplog.text.count('refused an operation') == len(fallbacks) == refuses
     fallbacks.clear()
 
 

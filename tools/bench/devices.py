@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable, Iterable, NamedTuple
 
 import torch
 from torch import Tensor
 
 from . import row_heads, zoo
-from .heads import FULL_SIZE, mapped
+from .heads import FULL_SIZE, compare, mapped
 from .scenes import head_outputs
 from .stand_in import Counts, OnDevice, Quirk, counting, moved
 from .timing import Setup, race, require_equal, row, table, times
@@ -37,14 +37,19 @@ class Job(NamedTuple):
     head: Any
     outputs: Any
     logits: list[Tensor]
+    metas: list[Any]
     predict: Callable[[Any], list[Any]]  # from such outputs to mmdet's results
 
     def on_stand_in(self, quirk: Quirk | None = None) -> tuple[list[Any], Counts]:
+        """What only a first call moves, GFL's bins and a prompt's words, is not counted."""
         moved(self.head)
         for masks in getattr(self.head, 'cache_dict', {}).values():  # DDQ's
             if isinstance(masks, list):
                 masks[:] = map(OnDevice, masks)
         outputs = _as_split(OnDevice, self.outputs)
+        if hasattr(self.head, 'integral') or hasattr(self.head, 'max_text_len'):
+            with counting(quirk):
+                self.predict(outputs)
         with counting(quirk) as counts:
             return self.predict(outputs), counts
 
@@ -69,12 +74,14 @@ def job(
         head = row_heads.build_roi(name, kind, **test_cfg)
         counts = rows if isinstance(rows, list) else [rows] * batch
         outputs: Any = row_heads.box_outputs(head, counts, objects, seed, size)
-        return Job(head, outputs, outputs[1], lambda o: row_heads.predict_boxes(head, o, metas))
+        return Job(
+            head, outputs, outputs[1], metas, lambda o: row_heads.predict_boxes(head, o, metas)
+        )
     if name in row_heads.QUERY_HEADS:
         head = row_heads.build_query(name, kind, **test_cfg)
         outputs = row_heads.query_outputs(head, rows, seed, batch)
         logits = [outputs[0][-1]]
-        return Job(head, outputs, logits, lambda o: row_heads.predict_query(head, o, metas))
+        return Job(head, outputs, logits, metas, lambda o: row_heads.predict_query(head, o, metas))
     if name == 'RPNHead':
         head = row_heads.build_rpn(kind, **test_cfg)
     else:
@@ -82,7 +89,9 @@ def job(
     # A few images over and over, as generating them takes longer than all the rest.
     outputs = head_outputs(head, size, objects, seed, min(batch, 3))
     outputs = mapped(lambda maps: maps[torch.arange(batch) % len(maps)], outputs)
-    return Job(head, outputs, outputs[0], lambda o: zoo.predict(head, o, metas, rescale=True))
+    return Job(
+        head, outputs, outputs[0], metas, lambda o: zoo.predict(head, o, metas, rescale=True)
+    )
 
 
 def unpacked(results: list[Any]) -> list[zoo.Result]:
@@ -135,16 +144,23 @@ def counts(setup: Setup) -> None:
             row(case, batch, *launches, theirs.waits, ours.waits, *reads, sum(ours.downloads) >> 10)
 
 
+def _timed(case: str, stock: Job, twin: Job, setup: Setup) -> Iterable[float]:
+    if CASES[case][0] in zoo.HEADS:
+        timing = compare(case, stock.head, twin.head, stock.outputs, stock.metas, setup)
+        return timing.stock.steady, timing.twin.steady
+    outputs = _as_split(lambda tensor: tensor.to(setup.device), stock.outputs)
+    runs = {}
+    for who, own in dict(stock=stock, twin=twin).items():
+        own.head.to(setup.device)
+        runs[who] = functools.partial(own.predict, outputs)
+    _require_same(case, runs['twin'](), runs['stock']())
+    return race(runs, setup).values()
+
+
 def batches(setup: Setup) -> None:
     """Dense, two-stage and query heads at batch 1 and 16: the table for a GPU."""
     table(f'On {setup.device}', 'Head', 'Batch', 'Stock, ms', 'Twin, ms', 'Speed-up')
     for case in CASES:
         for batch in (2,) if setup.quick else (1, 16):
-            runs = {}
-            for who, own in zip(('stock', 'twin'), _jobs(case, batch, setup)):
-                own.head.to(setup.device)
-                outputs = _as_split(lambda tensor: tensor.to(setup.device), own.outputs)
-                runs[who] = functools.partial(own.predict, outputs)
-            _require_same(case, runs['twin'](), runs['stock']())
-            stock, twin = race(runs, setup).values()
+            stock, twin = _timed(case, *_jobs(case, batch, setup), setup)
             row(case, batch, stock, twin, times(stock / twin))

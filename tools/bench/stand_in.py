@@ -72,8 +72,18 @@ class OnDevice(Tensor):
     def __repr__(self) -> str:
         return f'OnDevice({self.held})'
 
+    # torch does these three past the dispatcher, where a tensor on ``meta`` would lose its values.
+
     def tolist(self) -> Any:
         return self.cpu().tolist()
+
+    def new_tensor(self, values: Any) -> Tensor:
+        return torch.tensor(values, dtype=self.dtype).to(DEVICE)
+
+    def __getitem__(self, index: Any) -> Any:
+        parts = index if isinstance(index, tuple) else (index,)
+        sent = (torch.tensor(p).to(DEVICE) if isinstance(p, list) else p for p in parts)
+        return super().__getitem__(tuple(sent))
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -94,7 +104,7 @@ class _Watch:
         target = args[0].device if name == 'copy_' else target
         if not there and target != DEVICE and not self.counts_cpu:
             return func(*args, **kwargs)
-        if there and name != 'copy_' and any(t.dim() and t.device != DEVICE for t in tensors):
+        if there and name != 'copy_' and any(t.dim() and type(t) is not OnDevice for t in tensors):
             raise AssertionError(f'{name} mixes tensors on the CPU and on the device')
         args, kwargs = tree_map(_on_cpu, (args, kwargs))
         result = func(*args, **kwargs)
@@ -134,7 +144,7 @@ def moved(head: Any) -> Any:
     """Put a head's buffers on the stand-in. Post-processing reads none of its parameters."""
     for module in head.modules():
         for name, buffer in list(module.named_buffers(recurse=False)):
-            setattr(module, name, OnDevice(buffer))
+            setattr(module, name, OnDevice(_on_cpu(buffer)))
     return head
 
 
