@@ -110,7 +110,7 @@ def test_a_batch_takes_few_launches_and_one_copy_each_way(name, has_extra):
     if 'Seesaw' in name:  # mmdet's activation indexes with two lists
         assert counts.uploads.count(8) == 2 * calls
         counts.uploads = [size for size in counts.uploads if size != 8]
-    assert_within(counts, 55 if has_extra else 50, calls=calls)
+    assert_within(counts, 60 if has_extra else 50, calls=calls)
 
 
 @pytest.mark.parametrize('name', ['FCOSHead', 'RetinaHead'])

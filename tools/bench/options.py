@@ -54,7 +54,7 @@ def other_scan() -> Any:
     """A context in which the torch scan runs on the CPU too."""
 
     def scan(maps: Any, rule: Any, images: int) -> Any:
-        return select.scan_on_device(maps, rule, False, images)
+        return select.DeviceScan(maps, rule, False, images).selected(rule)
 
     return mock.patch.object(select, 'scan_on_host', scan)
 

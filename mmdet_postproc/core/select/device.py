@@ -66,12 +66,12 @@ class DeviceScan:
         self.outputs, self.inclusive, self.images = outputs, inclusive, images
         self._rankings: dict[bool, tuple[Tensor, Tensor]] = {}
         self._join_levels()
-        self.best = as_flat([_best_values(grid) for grid in self.cls])
-        self.factor = as_flat(self.factors) if self.factors else None
-        values = [self.best] if self.factor is None else [self.best, self.factor]
-        extremes = [own.amax() for own in values]
+        values = as_flat([*map(_best_values, self.cls), *self.factors])
+        self.best, factor = values[: self.segment_ends[-1]], values[self.segment_ends[-1] :]
+        self.factor = factor if self.factors else None
+        extremes = [values.amax()]
         if check_range:
-            extremes += [grid.amin().float() for grid in (*self.cls, *values[1:])]
+            extremes += [grid.amin().float() for grid in (*self.cls, values)]
         extreme = self._count(rule, extremes)
         #: Only tells with ``check_range``.
         self.lies_in_unit_range = bool(((extreme >= 0) & (extreme <= 1)).all())

@@ -96,7 +96,7 @@ class Trident(RoI):
             if plan is None:
                 return dets, labels
             found = merged_views([(dets[:, :4], dets[:, 4], labels)], plan.merged)
-            return results.packed(found, True, dets.device)
+            return results.repacked(found, {}, dets.device)
         (branches,) = args
         if plan is None:
             return branches[0]
