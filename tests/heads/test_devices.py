@@ -78,7 +78,7 @@ def test_the_counter_counts():
         maps.t()[1:].unsqueeze(0), maps.view(torch.int32), maps.float(), maps.split(2)
     assert (views.launches, views.bytes_read, views.bytes_made) == ([], 0, 0)
     with counting() as work:
-        maps.t().reshape(-1), maps[rows.to(DEVICE)], torch.arange(3, device=DEVICE).add_(1)
+        maps.t().reshape(-1), maps[rows.to(DEVICE)], torch.arange(3, device=DEVICE).neg_()
     assert (len(work.launches), work.uploads, work.waits) == (5, [16], 0)
     assert work.bytes_read == 128 + 16 + (64 + 16) + 24
     with counting() as waits:
