@@ -37,8 +37,8 @@ def test_a_step_that_only_fits_better_is_not_written():
 
 def test_the_gain_is_over_the_usual_threshold_or_the_users_own():
     images = by_chance(60, 0, (3, 3))
-    for start, conf_thr in ((START, 0.3), (changed(START, conf_thr=0.1), 0.1)):
-        trials = trials_of(images, start=start)
+    for own, conf_thr in ((None, 0.3), (0.1, 0.1), ({0: 0.1}, [0.1, 0.3])):
+        trials = trials_of(images, start=changed(START, conf_thr=own))
         result = search(trials, Plan(nms_iou=[0.5]))
         usual = merit(trials, F1(), changed(START, conf_thr=conf_thr))
         assert result.gain == pytest.approx(result.chosen.held_out - usual)

@@ -157,8 +157,11 @@ def _threshold_contest(
 ) -> _Contest:
     """Between the first step, its refinements, and what a user would do without the tuner."""
     baselines = dict(start=folds.fixed(trials.start))
-    if np.isinf(trials.options.stages.limits.conf_thr).all():
-        baselines['fixed'] = folds.fixed(changed(trials.start, conf_thr=USUAL_THRESHOLD))
+    own = trials.options.stages.limits.conf_thr.tolist()
+    if -np.inf in own:
+        usual = [USUAL_THRESHOLD if each == -np.inf else float(f'{each:.7g}') for each in own]
+        fixed = changed(trials.start, conf_thr=usual if len(usual) > 1 else usual[0])
+        baselines['fixed'] = folds.fixed(fixed)
     steps = {name: first, **refine(trials, objectives[0], plan, folds, first)}
     if len(objectives) > 1 and plan.refine != 'grid':
         reckless = refine(trials, objectives[1], plan, folds, first)
