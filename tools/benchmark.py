@@ -41,6 +41,7 @@ SUITES = {
     'ensemble': scale.ensemble,
     'tune': tuner,
     'stress': scale.stress,
+    'tenfold': scale.tenfold,
     'startup': scale.startup,
     'end-to-end': real.end_to_end,
 }

@@ -44,7 +44,8 @@ _MAX_LOG_SCALE = math.log(1000 / 16)  # the default `wh_ratio_clip`, which no he
 def decode_boxes(coder: Any, priors: Any, preds: Tensor, img_shape: Sequence[int] | None) -> Any:
     """``coder.decode(priors, preds, max_shape=img_shape)``."""
     columns = _PRIOR_COLUMNS.get(_plain_method(coder, priors))
-    if columns is None or priors.shape != (len(preds), columns) or preds.shape[1] != 4:
+    count = preds.shape[0]
+    if columns is None or priors.shape != (count, columns) or preds.shape != (count, 4):
         return coder.decode(priors, preds, max_shape=img_shape)
     if columns == 2:
         frame = _frame(coder.clip_border is not False, img_shape, 0)  # this coder clips at None
@@ -88,7 +89,7 @@ def from_bins(head: Any, picks: Picks) -> tuple[Tensor, Tensor]:
     anchors, preds, module = picks.priors, picks.preds, head.integral
     is_stock = getattr(head.anchor_center, '__func__', None) is _ANCHOR_CENTRE
     if is_stock and type(module) is gfl_head.Integral and not is_tracing():
-        bins, count = _values(module.project), len(preds)
+        bins, count = _values(module.project), preds.shape[0]
         strides = to_host(picks.level_strides)[:, 0].take(picks.levels.numpy())
         shapes = anchors.shape, preds.shape, strides.shape
         if bins == [*range(len(bins))] and shapes == ((count, 4), (count, 4 * len(bins)), (count,)):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..core import pipeline
-from ..core.candidates import Candidates, Detections, as_array, pool
+from ..core.candidates import Candidates, Detections, pool
 from ..core.options import Stages
 from ..core.select import CPU
 
@@ -17,7 +17,7 @@ from ..core.select import CPU
 def to_host(tensor: Tensor, dtype: torch.dtype = torch.float32) -> np.ndarray:
     if tensor.requires_grad or tensor.dtype != dtype or tensor.device != CPU:
         tensor = tensor.detach().to('cpu', dtype)
-    return as_array(tensor.numpy(), None)
+    return np.ascontiguousarray(tensor.numpy())
 
 
 def each_tensor(function: Callable[[Tensor], Tensor], value: Any) -> Any:

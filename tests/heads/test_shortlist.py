@@ -56,4 +56,4 @@ def test_only_the_shortlist_is_decoded():
     outputs = [[torch.randn(1, 9 * c, 16, 16) for _ in range(5)] for c in (80, 4)]
     with asking([head], Request(wants_all=False)) as request:
         zoo.predict(head, outputs, METAS[:1])
-    assert [len(answer.candidates.scores) for answer in request.answers] == [5 * 2000]
+    assert [len(answer.candidates.scores) for answer in request.answers] == [5 * 12 * 101]

@@ -40,18 +40,18 @@ def roi_job(name: str, count: int, seed: int) -> Job:
     )
 
 
-def rpn_job(size: tuple[int, int], seed: int) -> Job:
+def rpn_job(size: tuple[int, int], seed: int, **test_cfg: Any) -> Job:
     return Job(
-        row_heads.build_rpn,
+        partial(row_heads.build_rpn, **test_cfg),
         lambda head: head_outputs(head, size, 60, seed),
         partial(zoo.predict, metas=[zoo.meta(*size)]),
         row_heads.unpack_proposals,
     )
 
 
-def query_job(name: str, count: int, seed: int) -> Job:
+def query_job(name: str, count: int, seed: int, **test_cfg: Any) -> Job:
     return Job(
-        partial(row_heads.build_query, name),
+        partial(row_heads.build_query, name, **test_cfg),
         lambda head: row_heads.query_outputs(head, count, seed),
         partial(row_heads.predict_query, metas=[zoo.meta(*FULL_SIZE)], rescale=True),
     )

@@ -19,8 +19,9 @@ from ensemble_boxes import weighted_boxes_fusion
 
 from mmdet_postproc import ops
 
-from . import zoo
+from . import rows, zoo
 from .heads import FULL_SIZE
+from .masks import HEAD as MASK_HEAD
 from .options import other_scan
 from .scenes import clustered_boxes, head_outputs
 from .timing import Setup, race, require_equal, row, table, times
@@ -99,6 +100,46 @@ def stress(setup: Setup) -> None:
         runs = dict(tenth=make(full // 10), full=make(full))
         ms = race(runs, setup)
         row(case, *ms.values(), times(ms['full'] / ms['tenth']), _peak_megabytes(runs['full']))
+
+
+def _checked_twin(job: Callable[[int], rows.Job], setup: Setup, count: int) -> Callable[[], Any]:
+    return job(count).runs('ten times the usual size', setup._replace(device='cpu'))['twin']
+
+
+def _masks_case(size: tuple[int, int], seed: int, count: int) -> Callable[[], Any]:
+    """Stock would take gigabytes, so the best masks are compared with those drawn alone."""
+    head, metas = zoo.build_twin(MASK_HEAD, dict(max_per_img=count, score_thr=0)), [zoo.meta(*size)]
+    run = partial(zoo.predict, head, head_outputs(head, size, 60, seed), metas, rescale=True)
+    best = run(cfg=zoo.ConfigDict(head.test_cfg, max_per_img=3))[0].masks
+    wrong = int((run()[0].masks[:3] != best).sum())
+    require_equal(f'{count} masks', f'{wrong} pixels' if wrong > 2 else None)
+    return run
+
+
+def tenfold(setup: Setup) -> None:
+    """RoIs, proposals, queries and masks at ten times their usual number."""
+    seed, size = setup.seed, (96, 128) if setup.quick else FULL_SIZE
+    jobs: dict[str, tuple[int, Callable[[int], rows.Job]]] = {
+        'RoIs, 80 classes': (1000, lambda n: rows.roi_job('StandardRoIHead', n, seed)),
+        'RoIs, 1,203 classes': (1000, lambda n: rows.roi_job('StandardRoIHead, LVIS', n, seed)),
+        'proposals of the RPN': (1000, lambda n: rows.rpn_job(size, seed, nms_pre=n, max_per_img=n)),
+        'queries of DETR': (100, lambda n: rows.query_job('DETRHead', n, seed, max_per_img=n)),
+        'queries of Deformable DETR': (300, lambda n: rows.query_job('DeformableDETRHead', n, seed)),
+    }
+    columns = ('Usual, ms', 'Tenfold, ms', 'Growth', 'Usual, MB', 'Tenfold, MB')
+    table("Ten times as many; the memory is that outside torch's tensors", 'Input', *columns)
+
+    def report(case: str, usual: int, make: Callable[[int], Callable[[], Any]]) -> None:
+        usual = usual // 20 if setup.quick else usual
+        runs = dict(usual=make(usual), tenfold=make(10 * usual))
+        ms = race(runs, setup)
+        growth = times(ms['tenfold'] / ms['usual'])
+        row(f'{usual:,} {case}', *ms.values(), growth, *map(_peak_megabytes, runs.values()))
+
+    for case, (usual, job) in jobs.items():
+        report(case, usual, partial(_checked_twin, job, setup))
+    if MASK_HEAD in zoo.HEADS:
+        report('masks', 100, partial(_masks_case, size if setup.quick else (640, 640), seed))
 
 
 def ensemble(setup: Setup) -> None:

@@ -26,7 +26,7 @@ def grid_priors(places: np.ndarray, origins: np.ndarray, levels: np.ndarray) -> 
     for i in range(len(places)):
         level, prior = np.uint64(places[i, 0]), np.uint64(places[i, 1])
         anchors, width = np.uint64(levels[level, 1]), np.uint64(levels[level, 2])
-        cell = prior // anchors
+        cell = prior // anchors if anchors > 1 else prior
         origin, row = np.uint64(levels[level, 0]) + prior - cell * anchors, cell // width
         x = np.float32(cell - row * width) * levels[level, 3]
         y = np.float32(row) * levels[level, 4]
@@ -78,6 +78,16 @@ def boxes_from_deltas(
             boxes[i, axis] = _clamp(centre - side * half, low, high)
             boxes[i, axis + 2] = _clamp(centre + side * half, low, high)
     return boxes
+
+
+@kernel
+def scaled_boxes(boxes: np.ndarray, by_x: float, by_y: float) -> np.ndarray:
+    """NumPy takes ten times as long over rows as short as these."""
+    scaled, x, y = np.empty((len(boxes), 4), np.float32), np.float32(by_x), np.float32(by_y)
+    for i in range(len(boxes)):
+        scaled[i, 0], scaled[i, 1] = boxes[i, 0] * x, boxes[i, 1] * y
+        scaled[i, 2], scaled[i, 3] = boxes[i, 2] * x, boxes[i, 3] * y
+    return scaled
 
 
 @kernel

@@ -8,7 +8,7 @@ import numpy as np
 from numba import carray
 
 from .jit import helper, leaf
-from .simd import FLOAT32, WORD, bytes_at, keep_larger, value_at
+from .simd import FLOAT32, WORD, bytes_at, keep_larger, lowest_bit, reaching, value_at
 
 
 class Map(NamedTuple):
@@ -70,6 +70,28 @@ def last_word(source: Map) -> int:
     return (len(source.raw) >> (2 if source.kind == FLOAT32 else 1)) - WORD
 
 
+@leaf
+def _best_class(cls: Map, cell: int, anchor: int, classes: int) -> tuple[float, int, bool]:
+    """Of one prior. Where its classes lie side by side, those below the best so far are skipped."""
+    top, top_label, has_nan = read(cls, cell, anchor, 0), 0, False
+    for start in range(0, classes, WORD):
+        at, size = _index(cls, cell, anchor, start), min(WORD, classes - start)
+        skips = not cls.planar and at <= last_word(cls)
+        mask = -1 if size == WORD else (1 << size) - 1
+        while True:
+            if skips:
+                mask &= reaching(cls.raw, at, cls.kind, top)
+            if not mask:
+                break
+            label = start + lowest_bit(mask)
+            mask &= mask - 1
+            value = read(cls, cell, anchor, label)
+            has_nan |= value != value
+            if value > top or top != top:
+                top, top_label = value, label
+    return top, top_label, has_nan
+
+
 @helper
 def best_classes(cls: Map, factors: Map, factor_thr: float) -> tuple[Map, np.ndarray, bool]:
     """A map of each prior's largest value that is not NaN, the first class with that value (by
@@ -86,13 +108,9 @@ def best_classes(cls: Map, factors: Map, factor_thr: float) -> tuple[Map, np.nda
                     cls.raw, row + cell, cls.kind, label, best, labels, first + cell
                 )
         for cell in range(0 if whole else cls.cells):
-            top, top_label = read(cls, cell, anchor, 0), 0
-            for label in range(0 if factor_at(factors, cell, anchor) < factor_thr else cls.size):
-                value = read(cls, cell, anchor, label)
-                nans |= value != value
-                if value > top or top != top:
-                    top, top_label = value, label
-            best[first + cell], labels[first + cell] = top, top_label
+            classes = 0 if factor_at(factors, cell, anchor) < factor_thr else cls.size
+            top, label, has_nan = _best_class(cls, cell, anchor, classes)
+            best[first + cell], labels[first + cell], nans = top, label, nans | has_nan
     return (
         Map(best.view(np.uint8), FLOAT32, True, cls.cells, cls.anchors, 1, 0, 1),
         labels,

@@ -28,35 +28,42 @@ def _sort_tie(
 def top_candidates(
     places: np.ndarray,
     scores: np.ndarray,
-    passing: np.ndarray,
+    tested: np.ndarray,
+    threshold: float,
+    inclusive: bool,
     limit: int,
     per_level: bool,
     count_priors: bool,
 ) -> np.ndarray:
-    """Indices of the best ``limit`` of the ``passing``, by level and then by falling score.
+    """Indices of the best ``limit`` whose ``tested`` value passes, by level and by falling score.
 
     ``places`` holds level, prior and label, which break ties in that order. Without
     ``per_level`` all levels share the limit. With ``count_priors`` it counts priors.
     """
     count, levels, priors, classes = 0, 1, 1, 1
     order, keys = np.empty(len(places), np.int64), np.empty(len(places), np.int64)
+    floor = np.float32(threshold)
     low = high = score_rank(scores[0]) if len(places) else 0
     for i in range(len(places)):
         levels = max(levels, places[i, 0] + 1)
         priors, classes = max(priors, places[i, 1] + 1), max(classes, places[i, 2] + 1)
         low, high = min(low, score_rank(scores[i])), max(high, score_rank(scores[i]))
-        order[count] = i
-        count += passing[i]
+        order[np.uint64(count)] = i
+        count += (tested[i] > floor) | (inclusive & (tested[i] == floor))
     for i in range(len(places)):
         keys[i] = per_level * places[i, 0] * (high - low + 1) - score_rank(scores[i])
     order = sort_by(keys, order[:count])
 
     first = 0
-    for end in range(1, count + 1):
-        if end == count or keys[order[end]] != keys[order[first]]:
-            if end - first > 1:
-                _sort_tie(order[first:end], places, priors, classes, keys)
-            first = end
+    while first < count:
+        end, key = first + 1, keys[np.uint64(order[np.uint64(first)])]
+        while end < count and keys[np.uint64(order[np.uint64(end)])] == key:
+            end += 1
+        if end - first > 1:
+            _sort_tie(order[first:end], places, priors, classes, keys)
+        first = end
+    if count <= limit:
+        return order
 
     taken = np.zeros(levels, np.int64)
     is_in = np.zeros(levels * priors if count_priors else 0, np.uint8)

@@ -14,6 +14,10 @@ def with_scores(outputs: Outputs, floor: float) -> Outputs:
 
     A score that cannot exceed ``floor`` may come out as 0.
     """
+    if outputs.activation == 'softmax' and floor <= 0 and _has_plain_rows(outputs):
+        # The background's channel stays outside the window, since leaving it out would take a copy.
+        scores = outputs.cls.levels[0].transpose(1, 3).softmax(3, torch.float32).transpose(1, 3)
+        return Outputs(Field([scores], slice(-1)), outputs.preds, None, outputs.cls_channels, 'none')
     outputs.check(0)
     maps = []
     for level, logits in enumerate(outputs.cls.levels):
@@ -34,3 +38,10 @@ def with_scores(outputs: Outputs, floor: float) -> Outputs:
         maps.append(scores.reshape(batch, height, width, per_cell).permute(0, 3, 1, 2))
     factor = outputs.factor and Field([sigmoid(m.detach().float()) for m in outputs.factor.levels])
     return Outputs(Field(maps), outputs.preds, factor, channels, 'none')
+
+
+def _has_plain_rows(outputs: Outputs) -> bool:
+    """Whether there is one class map with a row for each prior, as a query head has."""
+    (first, *others), window = outputs.cls
+    is_alone = not others and outputs.factor is None and window == slice(None)
+    return is_alone and first.shape[1::2] == (outputs.cls_channels, 1)

@@ -31,6 +31,9 @@ def deliver(images: Mapping[int, Mapping[str, Any]], outputs: Outputs) -> dict[i
     All images have the same names, and all ``Rows`` of an image the same selection.
     """
     device, first = outputs.cls.levels[0].device, next(iter(images.values()), {})
+    if device == CPU and Rows not in map(type, first.values()):
+        wrap = torch.from_numpy
+        return {image: dict(zip(own, map(wrap, own.values()))) for image, own in images.items()}
     gathered = {name: value for name, value in first.items() if isinstance(value, Rows)}
     arrays = [v for own in images.values() for v in own.values() if not isinstance(v, Rows)]
     if not gathered:

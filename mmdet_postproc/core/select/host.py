@@ -23,27 +23,27 @@ _plans: dict[Any, tuple[np.ndarray, list[int]]] = {}
 
 
 def scan_on_host(outputs: Outputs, rule: Rule, images: int) -> Iterator[Selected]:
-    # Without factor maps the class maps fill their rows of the table, with a size of 0.
-    fields = [outputs.cls, outputs.preds, outputs.factor or Field(outputs.cls.levels, slice(0))]
-    maps = [level for field in fields for level in field.levels]
-    description = (
-        *[(m.shape, m.stride(), m.dtype, m.device) for m in maps],
-        *[(len(field.levels), field.window.start, field.window.stop) for field in fields],
-        outputs.cls_channels,
-        images,
-    )
+    maps: list[Tensor] = []
+    parts: list[Any] = [outputs.cls_channels, images]
+    for field in filter(None, (outputs.cls, outputs.preds, outputs.factor)):
+        maps += field.levels
+        parts += len(field.levels), field.window.start, field.window.stop
+    for m in maps:
+        parts += m.shape, m.stride(), m.dtype, m.device
+    description = tuple(parts)
     plan = _plans.get(description)
     if plan is None:
         outputs.check(images)
         if len(_plans) >= _MAX_PLANS:
             _plans.clear()
-        plan = _plans[description] = _plan(outputs, fields)
+        plan = _plans[description] = _plan(outputs)
     layouts, to_copy = plan
     for row in to_copy:
         maps[row] = maps[row].detach().float().contiguous()
     addresses = [m.data_ptr() for m in maps]  # `maps` keeps this memory alive
-    if not all(m.numel() == 0 for m, address in zip(maps, addresses) if not address):
+    if 0 in addresses and any(m.numel() for m, address in zip(maps, addresses) if not address):
         raise InputError("the head's outputs hold no data")
+    addresses += addresses[: len(layouts) - len(maps)]  # for the factor maps, if there are none
     table, rule_fields = np.array(addresses, np.int64), tuple(rule)
     for image in range(images):
         places, values, preds, nans = scan_image(
@@ -65,7 +65,9 @@ def _of_labels(by_label: Tensor, places: np.ndarray) -> np.ndarray:
     return by_label.detach().flatten(0, 1).index_select(0, pairs).float().numpy()
 
 
-def _plan(outputs: Outputs, fields: list[Field]) -> tuple[np.ndarray, list[int]]:
+def _plan(outputs: Outputs) -> tuple[np.ndarray, list[int]]:
+    # Without factor maps the class maps fill their rows of the table, with a size of 0.
+    fields = [outputs.cls, outputs.preds, outputs.factor or Field(outputs.cls.levels, slice(0))]
     layouts: list[tuple] = []
     to_copy = []
     for field in fields:

@@ -44,8 +44,8 @@ class Selected(NamedTuple):
 
     def take(self, rows: np.ndarray) -> Selected:
         places, scores, factors, preds = self
-        factors = None if factors is None else factors[rows]
-        return Selected(places.take(rows, 0), scores[rows], factors, preds.take(rows, 0))
+        factors = None if factors is None else factors.take(rows)
+        return Selected(places.take(rows, 0), scores.take(rows), factors, preds.take(rows, 0))
 
 
 def refuse_too_many() -> None:

@@ -12,7 +12,7 @@ from ..options.settings import UNLIMITED, Options, Selection, Stages
 from .selected import Selected
 
 #: Suppression seldom takes more candidates than this for each detection, or the floor in all.
-_FOR_EACH, _AT_LEAST = 12, 2000
+_FOR_EACH, _AT_LEAST = 12, 1000
 _GROWTH = 8
 
 
@@ -37,8 +37,9 @@ def is_final(kept: Detections, selected: Selected, size: int, stages: Stages) ->
     """Whether more than the best ``size`` of each level would have given the same detections."""
     if len(selected.scores) < size:
         return True
-    counts = np.bincount(selected.levels)
-    weakest = selected.scores[counts.cumsum()[counts >= size] - 1]  # each level is sorted
+    levels = selected.levels  # they rise, and the scores of each fall
+    starts = levels.searchsorted(np.arange(levels[-1] + 2))
+    weakest = selected.scores[starts[1:][starts[1:] - starts[:-1] >= size] - 1]
     if len(weakest) == 0:
         return True
     bound = fuse(weakest, None, stages.fusion)

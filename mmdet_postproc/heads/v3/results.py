@@ -15,6 +15,7 @@ from mmengine.structures import InstanceData
 from torch import Tensor
 
 from ...core.candidates import Detections
+from ...core.kernels.decode import scaled_boxes
 from ...core.select import Outputs, Selected, upload, upload_all
 from ...errors import InputError
 from ..tensors import to_host
@@ -36,7 +37,10 @@ def rescaled(boxes: Any, meta: Any, rescale: bool) -> tuple[np.ndarray, np.ndarr
         scale = [1 / factor for factor in meta['scale_factor']]
     if isinstance(boxes, Tensor) and boxes.shape[1] == 4:
         array = to_host(boxes)
-        return array if scale is None else array * np.array(scale * 2, np.float32), None
+        if scale is None:
+            return array, None
+        by_x, by_y = scale
+        return scaled_boxes(array, float(by_x), float(by_y)), None
     boxes = boxes.detach().to('cpu', torch.float32).clone()
     if scale is not None:
         boxes = scale_boxes(boxes, scale)
