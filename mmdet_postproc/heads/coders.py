@@ -10,6 +10,7 @@ import functools
 import math
 from typing import Any, Sequence
 
+import numpy as np
 import torch
 from mmdet.models.dense_heads import gfl_head
 from torch import Tensor
@@ -18,7 +19,6 @@ from ..core.kernels.decode import (
     boxes_from_buckets,
     boxes_from_deltas,
     boxes_from_distances,
-    boxes_from_shares,
     centres_and_distances,
 )
 from ..core.select import CPU
@@ -43,21 +43,29 @@ _MAX_LOG_SCALE = math.log(1000 / 16)  # the default `wh_ratio_clip`, which no he
 
 def decode_boxes(coder: Any, priors: Any, preds: Tensor, img_shape: Sequence[int] | None) -> Any:
     """``coder.decode(priors, preds, max_shape=img_shape)``."""
-    columns = _PRIOR_COLUMNS.get(_plain_method(coder, priors))
-    count = preds.shape[0]
-    if columns is None or priors.shape != (count, columns) or preds.shape != (count, 4):
-        return coder.decode(priors, preds, max_shape=img_shape)
+    if _plain_method(coder, priors) in _PRIOR_COLUMNS:
+        boxes = boxes_by_kernel(coder, to_host(priors), to_host(preds), img_shape)
+        if boxes is not None:
+            return torch.from_numpy(boxes)
+    return coder.decode(priors, preds, max_shape=img_shape)
+
+
+def boxes_by_kernel(
+    coder: Any, priors: np.ndarray, preds: np.ndarray, img_shape: Sequence[int] | None
+) -> np.ndarray | None:
+    """The same on contiguous float32 arrays, or None if no kernel stands in for this coder."""
+    columns, count = _PRIOR_COLUMNS.get(_method(coder)), len(preds)
+    if priors.shape != (count, columns) or preds.shape != (count, 4):
+        return None
     if columns == 2:
         frame = _frame(coder.clip_border is not False, img_shape, 0)  # this coder clips at None
-        return torch.from_numpy(boxes_from_distances(to_host(priors), to_host(preds), frame))
+        return boxes_from_distances(priors, preds, frame)
     frame = _frame(coder.clip_border, img_shape, 0)
     limits = (math.inf, -_MAX_LOG_SCALE, _MAX_LOG_SCALE)
     if coder.add_ctr_clamp:
         limits = (float(coder.ctr_clamp), -math.inf, _MAX_LOG_SCALE)
     means, stds = tuple(map(float, coder.means)), tuple(map(float, coder.stds))
-    return torch.from_numpy(
-        boxes_from_deltas(to_host(priors), to_host(preds), frame, means, stds, limits)
-    )
+    return boxes_from_deltas(priors, preds, frame, means, stds, limits)
 
 
 def decode_buckets(coder: Any, anchors: Any, preds: Tensor, img_shape: Sequence[int]) -> tuple:
@@ -72,10 +80,15 @@ def decode_buckets(coder: Any, anchors: Any, preds: Tensor, img_shape: Sequence[
     return tuple(map(torch.from_numpy, decoded))
 
 
+def _method(coder: Any) -> Any:
+    """The function behind ``coder.decode``, if it gives plain tensors."""
+    has_type = getattr(coder, 'use_box_type', False)
+    return None if has_type else getattr(coder.decode, '__func__', None)
+
+
 def _plain_method(coder: Any, priors: Any) -> Any:
-    """The function behind ``coder.decode``, if it takes and gives plain tensors, unrecorded."""
-    is_plain = isinstance(priors, Tensor) and not getattr(coder, 'use_box_type', False)
-    return getattr(coder.decode, '__func__', None) if is_plain and not is_tracing() else None
+    """The same, if it also gets a plain tensor and is not being recorded."""
+    return _method(coder) if isinstance(priors, Tensor) and not is_tracing() else None
 
 
 def _frame(clips: Any, img_shape: Sequence[int] | None, inset: int) -> tuple[float, float, float]:
@@ -113,9 +126,6 @@ def _fetched(buffer: Tensor, version: int) -> list[float]:
 
 def decode_shares(preds: Tensor, img_shape: Any) -> Tensor:
     """From the centre and the size, as shares of the image."""
-    if not is_tracing() and preds.shape[1:] == (4,):
-        sides = float(img_shape[1]), float(img_shape[0])
-        return torch.from_numpy(boxes_from_shares(to_host(preds), *sides))
     centres, halves = preds[:, :2], preds[:, 2:] * 0.5
     boxes = torch.cat((centres - halves, centres + halves), 1)
     return boxes.clamp(0, 1) * torch.as_tensor(img_shape)[[1, 0, 1, 0]]

@@ -132,6 +132,10 @@ class Family:
         """What ``postproc_decode`` does unless a user overrides it."""
         raise NotImplementedError
 
+    def decode_arrays(self, selected: Selected, priors: Any, img_shape: Any) -> np.ndarray | None:
+        """The boxes of ``decode`` without the way through tensors, or None to take that way."""
+        return None
+
     def carried(
         self, call: Call, outputs: Outputs, image: int, selected: Selected
     ) -> Mapping[str, np.ndarray | Rows]:

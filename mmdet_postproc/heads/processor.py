@@ -187,7 +187,12 @@ class PostProcessor:
         return method is not Declarations.postproc_decode
 
     def _decode(self, selected: Selected, priors: Any, meta: Meta) -> tuple[Selected, Any]:
-        picks = self.family.picks(selected, priors, meta.get('img_shape'))
+        img_shape = meta.get('img_shape')
+        if not self.has_own_decoding():
+            array = self.family.decode_arrays(selected, priors, img_shape)
+            if array is not None:
+                return selected, torch.from_numpy(array)
+        picks = self.family.picks(selected, priors, img_shape)
         boxes, count = self.head.postproc_decode(picks), len(selected.scores)
         if isinstance(boxes, tuple) and len(boxes) == 2:
             boxes, factors = boxes

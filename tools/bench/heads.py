@@ -57,7 +57,7 @@ def compare(
 
     for image, (ours, theirs) in enumerate(zip(run_twin(), run_stock())):
         if zoo.mismatch(zoo.unpack(ours), zoo.unpack(theirs)) is not None:
-            exact = _class_by_class(zoo.unpack(run_stock(with_nms=False)[image]), stock.test_cfg)
+            exact = class_by_class(zoo.unpack(run_stock(with_nms=False)[image]), stock.test_cfg)
             require_equal(
                 case, zoo.mismatch(zoo.unpack(ours), exact, stock.test_cfg.get('max_per_img'))
             )
@@ -71,7 +71,7 @@ def read_once(maps: Sequence[Tensor]) -> list[Tensor]:
     return [m.reshape(-1)[: m.numel() & -2].view(torch.float32).sum() for m in flat]
 
 
-def _class_by_class(found: zoo.Result, cfg: Any) -> zoo.Result:
+def class_by_class(found: zoo.Result, cfg: Any) -> zoo.Result:
     """mmcv's suppression without the shifted coordinates that round its IoUs."""
     keys = dict(cfg.nms)
     suppress, parts = getattr(mmcv.ops, keys.pop('type')), []

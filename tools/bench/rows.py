@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, Callable, Iterator, Mapping, NamedTuple
 
 from . import row_heads, zoo
-from .heads import FULL_SIZE, mapped
+from .heads import FULL_SIZE, class_by_class, mapped
 from .scenes import head_outputs
 from .timing import Setup, laps, require_equal, row, table, times
 
@@ -27,8 +27,12 @@ class Job(NamedTuple):
         outputs = mapped(lambda tensor: tensor.to(setup.device), self.outputs(heads['stock']))
         runs = {k: partial(self.predict, v.to(setup.device), outputs) for k, v in heads.items()}
         theirs, ours = (self.unpack(run()[0]) for run in runs.values())
-        cap = heads['stock'].test_cfg.get('max_per_img')
-        require_equal(case, zoo.mismatch(ours, theirs, cap))
+        cfg = heads['stock'].test_cfg
+        if 'score_thr' in cfg and zoo.mismatch(ours, theirs, cfg['max_per_img']):
+            heads['stock'].test_cfg = zoo.ConfigDict(cfg, nms=None, max_per_img=-1)
+            theirs = class_by_class(self.unpack(runs['stock']()[0]), cfg)
+            heads['stock'].test_cfg = cfg
+        require_equal(case, zoo.mismatch(ours, theirs, cfg['max_per_img']))
         return runs
 
 

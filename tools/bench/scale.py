@@ -108,7 +108,8 @@ def _checked_twin(job: Callable[[int], rows.Job], setup: Setup, count: int) -> C
 
 def _masks_case(size: tuple[int, int], seed: int, count: int) -> Callable[[], Any]:
     """Stock would take gigabytes, so the best masks are compared with those drawn alone."""
-    head, metas = zoo.build_twin(MASK_HEAD, dict(max_per_img=count, score_thr=0)), [zoo.meta(*size)]
+    cfg = dict(max_per_img=count, score_thr=0, nms_pre=10 * count)
+    head, metas = zoo.build_twin(MASK_HEAD, cfg), [zoo.meta(*size)]
     run = partial(zoo.predict, head, head_outputs(head, size, 60, seed), metas, rescale=True)
     best = run(cfg=zoo.ConfigDict(head.test_cfg, max_per_img=3))[0].masks
     wrong = int((run()[0].masks[:3] != best).sum())
@@ -122,9 +123,15 @@ def tenfold(setup: Setup) -> None:
     jobs: dict[str, tuple[int, Callable[[int], rows.Job]]] = {
         'RoIs, 80 classes': (1000, lambda n: rows.roi_job('StandardRoIHead', n, seed)),
         'RoIs, 1,203 classes': (1000, lambda n: rows.roi_job('StandardRoIHead, LVIS', n, seed)),
-        'proposals of the RPN': (1000, lambda n: rows.rpn_job(size, seed, nms_pre=n, max_per_img=n)),
+        'proposals of the RPN': (
+            1000,
+            lambda n: rows.rpn_job(size, seed, nms_pre=n, max_per_img=n),
+        ),
         'queries of DETR': (100, lambda n: rows.query_job('DETRHead', n, seed, max_per_img=n)),
-        'queries of Deformable DETR': (300, lambda n: rows.query_job('DeformableDETRHead', n, seed)),
+        'queries of Deformable DETR': (
+            300,
+            lambda n: rows.query_job('DeformableDETRHead', n, seed),
+        ),
     }
     columns = ('Usual, ms', 'Tenfold, ms', 'Growth', 'Usual, MB', 'Tenfold, MB')
     table("Ten times as many; the memory is that outside torch's tensors", 'Input', *columns)

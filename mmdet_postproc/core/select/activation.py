@@ -17,7 +17,9 @@ def with_scores(outputs: Outputs, floor: float) -> Outputs:
     if outputs.activation == 'softmax' and floor <= 0 and _has_plain_rows(outputs):
         # The background's channel stays outside the window, since leaving it out would take a copy.
         scores = outputs.cls.levels[0].transpose(1, 3).softmax(3, torch.float32).transpose(1, 3)
-        return Outputs(Field([scores], slice(-1)), outputs.preds, None, outputs.cls_channels, 'none')
+        return Outputs(
+            Field([scores], slice(-1)), outputs.preds, None, outputs.cls_channels, 'none'
+        )
     outputs.check(0)
     maps = []
     for level, logits in enumerate(outputs.cls.levels):

@@ -9,14 +9,14 @@ from typing import Any, Callable, ClassVar, Sequence
 from mmdet.models.dense_heads.base_dense_head import BaseDenseHead
 from torch import Tensor
 
-from ...core.select import Field, Outputs
+from ...core.select import Field, Outputs, Selected
 from ...stack import MMDET2
 from ..calls import SETTINGS, Call, Parameters
-from ..coders import decode_boxes
+from ..coders import boxes_by_kernel, decode_boxes
 from ..dialect import BATCH, FINISH, HOOKS, IMAGE, METAS, results
 from ..family import Family, Picks
 from ..tensors import each_tensor
-from .priors import priors_for
+from .priors import Regular, priors_for
 
 
 def signatures(
@@ -71,6 +71,12 @@ class Dense(Family):
 
     def decode(self, picks: Picks) -> Any:
         return decode_boxes(self.head.bbox_coder, picks.priors, picks.preds, picks.img_shape)
+
+    def decode_arrays(self, selected: Selected, priors: Any, img_shape: Any) -> Any:
+        if type(self).decode is not Dense.decode or not isinstance(priors, Regular):
+            return None
+        coder = self.head.bbox_coder
+        return boxes_by_kernel(coder, priors.array_at(selected), selected.preds, img_shape)
 
     def image_by_image(self, call: Call, stock: Callable[[], list[Any]]) -> list[Any]:
         # mmdet makes the priors in the maps' type, and half precision would round them.

@@ -32,7 +32,10 @@ class Regular(NamedTuple):
     levels: np.ndarray
 
     def at(self, selected: Selected) -> Any:
-        return torch.from_numpy(grid_priors(selected.places, self.origins, self.levels))
+        return torch.from_numpy(self.array_at(selected))
+
+    def array_at(self, selected: Selected) -> np.ndarray:
+        return grid_priors(selected.places, self.origins, self.levels)
 
 
 class Listed(NamedTuple):

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...core.select import Outputs, upload
+from ...core.kernels.decode import boxes_from_shares
+from ...core.select import Outputs, Selected, upload
 from ...errors import InputError, OptionError
 from ...stack import MMDET2
 from ..calls import SETTINGS, Call, Parameters
@@ -81,6 +82,11 @@ class Query(Family):
 
     def decode(self, picks: Picks) -> Any:
         return decode_shares(picks.preds, picks.img_shape)
+
+    def decode_arrays(self, selected: Selected, priors: Any, img_shape: Any) -> Any:
+        if type(self).decode is not Query.decode or selected.preds.shape[1] != 4:
+            return None
+        return boxes_from_shares(selected.preds, float(img_shape[1]), float(img_shape[0]))
 
 
 class Deformable(Query):
