@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .fallback import or_on_host
-from .joined import chained, joined, level_runs, level_sizes
+from .joined import joined, level_runs, level_sizes
 from .outputs import CPU, Field, Outputs, upload
 from .selected import Selected
 
@@ -42,37 +42,34 @@ def deliver(images: Mapping[int, Mapping[str, Any]], outputs: Outputs) -> dict[i
 
     chosen = {image: own[next(iter(gathered))].selected for image, own in images.items()}
     runs = [[i] for i in range(len(outputs.cls.levels))] if device == CPU else level_runs(outputs)
-    order, *places = _places(chosen, runs, outputs)
-    tensors = upload_all([order, *places, *arrays], device)
-    sent, rows = iter(tensors[1 + len(runs) :]), {}
+    anchors = [outputs.anchors(run[0]) for run in runs]
+    places, order, counts = _places(chosen, runs, anchors, level_sizes(outputs))
+    sent, rows = iter(upload_all([places, order, *arrays], device)), {}
+    by_run, back = next(sent).split_with_sizes(counts, 1), next(sent)
+    used = [i for i, count in enumerate(counts) if count] or [0]
     for name, (field, _, activate) in gathered.items():
-        parts = [
-            joined(field, run, outputs.anchors(run[0]))[own.unbind()]
-            for run, own in zip(runs, tensors[1:])
-            if own.numel() or run is runs[0]
-        ]
-        found = parts[0] if len(runs) == 1 else chained(parts)[tensors[0]]
+        parts = [joined(field, runs[i], anchors[i])[by_run[i].unbind()] for i in used]
+        found = parts[0] if len(parts) == 1 else torch.cat(parts).index_select(0, back)
         found = outputs.scores_of(found) if activate else found
-        rows[name] = iter(found.split([len(own.scores) for own in chosen.values()]))
+        rows[name] = iter(found.split_with_sizes([len(own.scores) for own in chosen.values()]))
     return {
         image: {name: next(rows.get(name, sent)) for name in own} for image, own in images.items()
     }
 
 
 def _places(
-    chosen: Mapping[int, Selected], runs: list[list[int]], outputs: Outputs
-) -> list[np.ndarray]:
-    """The order that undoes a grouping by run; then each run's (3, n) images, cells and anchors."""
+    chosen: Mapping[int, Selected], runs: list[list[int]], anchors: list[int], sizes: list[int]
+) -> tuple[np.ndarray, np.ndarray, list[int]]:
+    """(3, n) images, cells and anchors by run; the order that undoes that; and each run's count."""
     images = np.array([*chosen], np.int64).repeat([len(own.scores) for own in chosen.values()])
     levels, priors, _ = np.concatenate([own.places for own in chosen.values()]).T
-    starts = np.cumsum([0, *level_sizes(outputs)])
-    priors = priors + starts[levels]
-    members = [np.flatnonzero((levels >= run[0]) & (levels <= run[-1])) for run in runs]
-    places = [
-        np.stack((images[own], *np.divmod(priors[own] - starts[run[0]], outputs.anchors(run[0]))))
-        for run, own in zip(runs, members)
+    of_level = [
+        (i, anchors[i], sum(sizes[run[0] : level])) for i, run in enumerate(runs) for level in run
     ]
-    return [np.argsort(np.concatenate(members)), *places]
+    run, per_cell, start = np.array(of_level, np.int64)[levels].T
+    order = run.argsort(kind='stable')
+    places = np.array((images, *np.divmod(priors + start, per_cell))).take(order, 1)
+    return places, order.argsort(), np.bincount(run, minlength=len(runs)).tolist()
 
 
 def upload_all(arrays: Sequence[np.ndarray], device: torch.device) -> list[Tensor]:
