@@ -12,7 +12,7 @@ from typing import Any, Sequence
 
 import numpy as np
 import torch
-from mmdet.models.dense_heads import gfl_head
+from mmdet.models.dense_heads import gfl_head, yolox_head
 from torch import Tensor
 
 from ..core.kernels.decode import (
@@ -38,6 +38,7 @@ else:
 
 _PRIOR_COLUMNS = {DistancePointBBoxCoder.decode: 2, DeltaXYWHBBoxCoder.decode: 4}
 _ANCHOR_CENTRE = gfl_head.GFLHead.anchor_center
+_YOLOX_DECODE = yolox_head.YOLOXHead._bbox_decode
 _MAX_LOG_SCALE = math.log(1000 / 16)  # the default `wh_ratio_clip`, which no head overrides
 
 
@@ -66,6 +67,19 @@ def boxes_by_kernel(
         limits = (float(coder.ctr_clamp), -math.inf, _MAX_LOG_SCALE)
     means, stds = tuple(map(float, coder.means)), tuple(map(float, coder.stds))
     return boxes_from_deltas(priors, preds, frame, means, stds, limits)
+
+
+def boxes_from_cells(head: Any, points: np.ndarray, strides: np.ndarray, preds: np.ndarray) -> Any:
+    """YOLOX's boxes, which are deltas to a cell round each point. None if it decodes otherwise."""
+    is_stock = getattr(head._bbox_decode, '__func__', None) is _YOLOX_DECODE
+    if not is_stock or points.shape != strides.shape or preds.shape != (len(points), 4):
+        return None
+    halves = strides * np.float32(0.5)
+    cells, limits = (
+        np.concatenate((points - halves, points + halves), 1),
+        (math.inf, -math.inf, math.inf),
+    )
+    return boxes_from_deltas(cells, preds, _frame(False, None, 0), (0.0,) * 4, (1.0,) * 4, limits)
 
 
 def decode_buckets(coder: Any, anchors: Any, preds: Tensor, img_shape: Sequence[int]) -> tuple:

@@ -25,6 +25,15 @@ def test_arrays_and_tensors_give_the_same_boxes(name):
     assert_identical(results(head, outputs, rescale=True), from_arrays)
 
 
+def test_yolox_keeps_a_decoding_of_its_own():
+    head = zoo.build_twin('YOLOXHead', dict(nms=None))
+    outputs, decode = scene(head), head._bbox_decode
+    usual = results(head, outputs)[0].boxes
+    head._bbox_decode = lambda priors, preds: decode(priors, preds) + 1
+    assert len(usual)
+    assert np.allclose(results(head, outputs)[0].boxes, usual + 1, rtol=0, atol=1e-3)
+
+
 def test_arrays_and_tensors_give_the_same_boxes_of_queries():
     head = row_heads.build_query('DETRHead', True)
     outputs = row_heads.query_outputs(head, 50, 0, len(METAS))

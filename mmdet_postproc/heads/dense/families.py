@@ -14,12 +14,12 @@ from ...core.candidates import Detections
 from ...core.select import Field, Outputs, Rows, Selected
 from ...stack import MMDET2
 from ..calls import SETTINGS, Call, Parameters
-from ..coders import decode_boxes, decode_buckets, from_bins
+from ..coders import boxes_from_cells, decode_boxes, decode_buckets, from_bins
 from ..dialect import BATCH, FINISH, FINISH_MASKS, HOOKS, IMAGE
 from ..family import Picks
 from .base import Dense, signatures
 from .masks import with_masks
-from .priors import points_and_strides, priors_for
+from .priors import Regular, points_and_strides, priors_for
 
 
 def _by_level(values: Sequence[float], picks: Picks) -> Tensor:
@@ -130,6 +130,12 @@ class YOLOX(WithFactor):
 
     def decode(self, picks: Picks) -> Any:
         return self.head._bbox_decode(torch.cat((picks.priors, picks.strides), 1), picks.preds)
+
+    def decode_arrays(self, selected: Selected, priors: Any, img_shape: Any) -> Any:
+        if type(self).decode is not YOLOX.decode or not isinstance(priors, Regular):
+            return None
+        strides = priors.strides.take(selected.levels, 0)
+        return boxes_from_cells(self.head, priors.array_at(selected), strides, selected.preds)
 
 
 class YOLOV3(WithFactor):
