@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import io
 import multiprocessing
 import resource
@@ -125,6 +126,7 @@ def _time_tuner(folder: Path) -> tuple[float, float, float]:
     trials = _open(folder)
     search_grid(trials, F1(), plan, Folds(trials, plan.folds, plan.seed))
     del trials
+    gc.collect()  # a store refers to itself, and would count twice towards the peak
     middle = time.perf_counter()
     search(_open(folder))
     return middle - start, time.perf_counter() - middle, _peak()
