@@ -31,7 +31,7 @@ def __getattr__(name: str) -> Any:
     if name in _HOMES or name.startswith('PostProc'):
         try:
             home = importlib.import_module(f'.heads.{_HOMES.get(name, "twins")}', __name__)
-        except (ImportError, AssertionError) as error:  # mmdet asserts the version of mmcv
+        except ImportError as error:
             raise ImportError(f'{name} needs mmdet, which cannot be imported: {error}') from error
         if hasattr(home, name):
             return getattr(home, name)

@@ -16,6 +16,8 @@ try:
     mmdet_postproc.PostProcFCOSHead
 except ImportError as error:
     print(error)
+from mmdet_postproc.cli import main
+assert main(['check', 'config.py']) == 1
 """
 OWN_HEAD = """
 from mmdet_postproc import PostProcMixin

@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     try:
         return args.run(args)
-    except (InputError, OSError, ModuleNotFoundError) as error:
+    except (InputError, OSError, ImportError) as error:
         print(f'mmdet-postproc {args.command}: {error}', file=sys.stderr)
         return 1
     except KeyboardInterrupt:
