@@ -37,7 +37,7 @@ def inspect(config: Any, checkpoint: str | None) -> tuple[str, Answer, list[str]
     # The detector alone, since a tracker round it wants a video.
     owned = ((m, part) for m in model.modules() for part in m.children() if type(part) is site.cls)
     detector, named = next(owned, (None, None))
-    if named is None:
+    if detector is None or named is None:
         raise InputError(f'the plugin was not reached: the model builds no {site.cls.__name__}')
     head, names = named.postproc_profile.family(named).worker(), []
     if site.key != 'rpn_head':
