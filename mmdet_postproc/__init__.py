@@ -44,3 +44,4 @@ mmcv_methods.register()
 # once it has imported `seg_heads`.
 import_after('mmdet.models', f'{__name__}.stack')
 import_after('mmdet.models.seg_heads', f'{__name__}.heads.install')
+import_after('mmdeploy.core', f'{__name__}.export.rewriter')

@@ -16,7 +16,7 @@ import warnings
 import mmdet
 import numba
 import torch
-from bench import devices, functions, heads, masks, options, real, rows, scale, tune
+from bench import devices, export, functions, heads, masks, options, real, rows, scale, tune
 from bench.timing import Setup
 
 
@@ -40,6 +40,7 @@ SUITES = {
     'tta': options.tta,
     'ensemble': scale.ensemble,
     'tune': tuner,
+    'export': export.exported,
     'stress': scale.stress,
     'tenfold': scale.tenfold,
     'startup': scale.startup,

@@ -45,7 +45,7 @@ STACKS = {
         conda=('python 3.10.*', 'mmcv 2.1.0.* cpu*', 'pytorch 2.1.2.* cpu*', 'mmdet 3.3.0.*',
                'numpy <2', 'setuptools <81'),
         pip=('numpy<2', 'lap', *FOR_MMDEPLOY),
-        pip_alone=('mmdeploy==1.3.1',),
+        pip_alone=('mmdeploy==1.3.1', 'openvino==2024.6.0'),
     ),
     'mmdet2': Stack(
         conda=('python 3.8.*', 'mmcv-full 1.5.3.* cpu*', 'pytorch 1.11.* cpu*', 'torchvision',
@@ -93,7 +93,7 @@ def ensure(name: str) -> Path:
     recipe = (stack.pip, stack.pip_alone, str(ROOT), (ROOT / 'setup.cfg').read_bytes())
     if not is_current(pip_stamp, recipe):
         python = str(prefix / 'bin' / 'python')
-        pip_install(python, *stack.pip, '--editable', f'{ROOT}[tune,dev]')
+        pip_install(python, *stack.pip, '--editable', f'{ROOT}[tune,export,dev]')
         if stack.pip_alone:
             pip_install(python, '--no-deps', *stack.pip_alone)
         pip_stamp.write_text(digest(recipe))

@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from .. import __version__
 from ..errors import InputError
 
-COMMANDS = ('demo', 'check', 'tune', 'apply', 'ensemble')
+COMMANDS = ('demo', 'check', 'tune', 'apply', 'ensemble', 'export')
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -73,6 +73,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar='N',
         help='a class with fewer fits no threshold or cap by itself (default: 20)',
     )
+    add('--exportable', action='store_true', help='search only what export can carry')
     add('--folds', type=int, default=Plan.folds, help='for cross-validation (default: %(default)s)')
     add('--seed', type=int, default=Plan.seed, help='for the folds and the bootstrap')
 

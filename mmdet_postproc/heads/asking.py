@@ -31,6 +31,8 @@ class Request:
     is_handing_over: bool = False
     #: False lets the head stop at the candidates that decide its result.
     wants_all: bool = True
+    #: For a box head under mmdeploy 0.x, which tells the last stage of a cascade no image size.
+    metas: Any = None
     answers: list[Answer] = field(default_factory=list)
     #: Of several heads that were asked, such as a teacher's and a student's, the one that ran.
     answered_by: Any = None

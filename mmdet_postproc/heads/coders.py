@@ -123,7 +123,11 @@ def from_bins(head: Any, picks: Picks) -> tuple[Tensor, Tensor]:
             logits = to_host(preds).reshape(4 * count, len(bins))
             centres, distances = centres_and_distances(to_host(anchors), logits, strides)
             return torch.from_numpy(centres), torch.from_numpy(distances)
-    return head.anchor_center(anchors), module(preds) * picks.strides[:, :1]
+    if is_tracing() and type(module) is gfl_head.Integral:  # torch 1.11 exports it wrongly
+        means = (preds.reshape(-1, 4, module.reg_max + 1).softmax(2) * module.project).sum(2)
+    else:
+        means = module(preds)
+    return head.anchor_center(anchors), means * picks.strides[:, :1]
 
 
 def _values(buffer: Tensor) -> list[float]:
@@ -142,4 +146,7 @@ def decode_shares(preds: Tensor, img_shape: Any) -> Tensor:
     """From the centre and the size, as shares of the image."""
     centres, halves = preds[:, :2], preds[:, 2:] * 0.5
     boxes = torch.cat((centres - halves, centres + halves), 1)
-    return boxes.clamp(0, 1) * torch.as_tensor(img_shape)[[1, 0, 1, 0]]
+    return (
+        boxes.clamp(0, 1)
+        * (img_shape if isinstance(img_shape, Tensor) else torch.tensor(img_shape))[[1, 0, 1, 0]]
+    )

@@ -73,8 +73,8 @@ def _true(conditions: Mapping[str, Any]) -> list[str]:
     return [name for name, is_so in conditions.items() if is_so]
 
 
-def require_exportable(processor: PostProcessor, cfg: Any, exporter: str) -> None:
-    """An export runs mmdet's code, or mmdeploy's, and never the plugin's."""
+def lost_in_stock_export(processor: PostProcessor, cfg: Any, exporter: str) -> list[str]:
+    """What an export would leave out if it ran mmdet's code, or mmdeploy's."""
     family, nms = processor.family, processor.options(cfg).stages.suppression
     if exporter == 'trace' or 'nms' in family.unread_keys:  # no exporter suppresses queries
         lost = beyond_stock(processor, cfg, family.unread_keys)
@@ -83,12 +83,18 @@ def require_exportable(processor: PostProcessor, cfg: Any, exporter: str) -> Non
         lost = beyond_stock(processor, cfg, ['min_bbox_size'] * is_sized)
         lost += ['nms=None'] if nms is None else _beyond_plain_nms(nms)
     lost += ['postproc_decode'] * processor.has_own_decoding()
-    lost += ['postproc_activation'] * (family.activation() != family.stock_activation())
-    if lost:
+    return lost + ['postproc_activation'] * (family.activation() != family.stock_activation())
+
+
+def require_exportable(
+    processor: PostProcessor, cfg: Any, exporter: str, obstacles: list[str]
+) -> None:
+    """For an export that these obstacles keep from the plugin's own graph."""
+    if lost := lost_in_stock_export(processor, cfg, exporter):
         raise OptionError(
             f'{type(processor.head).__name__} cannot be traced or exported with {", ".join(lost)}: '
-            'the exported graph would leave that out. Remove it, or export the network alone and '
-            'post-process its outputs with mmdet_postproc'
+            f"mmdet's code would leave that out, and the plugin's graph cannot take "
+            f'{"; ".join(obstacles)}'
         )
 
 

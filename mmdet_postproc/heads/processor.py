@@ -78,16 +78,16 @@ class PostProcessor:
         return getattr(getattr(self.head, hook), '__func__', None) not in _handing_over
 
     def dispatch(self, hook: str, args: tuple, kwargs: dict[str, Any]) -> Any:
-        """Choose between mmdet's own code for an export, a user's override and the fast path."""
+        """Choose between an export, a user's override and the fast path."""
 
         def stock() -> Any:
             return getattr(self.head.postproc_stock(), hook)(*args, **kwargs)
 
         exporter = 'onnx_export' if hook == 'onnx_export' else compatibility.exporter()
         if exporter is not None:
-            given = [a for a in (*args, *kwargs.values()) if compatibility.is_test_cfg(a)]
-            compatibility.require_exportable(self, self.cfg(*given[-1:]), exporter)
-            return stock()
+            from ..export.route import traced
+
+            return traced(self, hook, args, kwargs, exporter)
         for request in requests_at(self.head):
             if hook == (PREDICT if self.is_overridden(BATCH) else BATCH):
                 request.replays.append(functools.partial(self.dispatch, hook, args, kwargs))

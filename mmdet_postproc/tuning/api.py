@@ -14,11 +14,11 @@ from tqdm import tqdm
 
 from .. import coco_files, runtime
 from ..coco_map import import_extra
-from ..core.options import HeadTraits, values
+from ..core.options import HeadTraits, parse, values
 from ..errors import InputError
 from ..runtime.common import COCO_METRIC, OBJECT
 from .collect import results_file
-from .plan import Plan
+from .plan import Plan, require_exportable_start
 from .report import configs, outputs
 from .score.coco_rules import CocoRules
 from .score.trials import Trials
@@ -58,6 +58,7 @@ def tune(
             config_text = functools.partial(configs.whole_config, network.settings, network.place)
             config_text(network.start)
             class_targets(plan, network.class_names)
+            require_exportable_start(plan, parse(network.start, network.traits))
             require_enough(sum(OBJECT in sample.truth.kinds for sample in data.samples), plan.folds)
             if ranks.rank == 0:
                 inputs = [checkpoint, *network.config_files, *data.annotation_files]

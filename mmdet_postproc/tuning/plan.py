@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..core.options import values
+from ..core.options import Options, values
 from ..core.options.values import refuse
+from ..export.support import unexportable
 
 THRESHOLD_OBJECTIVES = ('f1', 'lrp', 'recall-at-precision')
 OBJECTIVES = (*THRESHOLD_OBJECTIVES, 'map')
@@ -56,6 +57,8 @@ class Plan:
     calibrate: Any = None
     #: For ``map``: the objective of the thresholds that go on top of its result.
     operating_point: Any = None
+    #: Search only what ``export`` can carry.
+    exportable: bool = False
 
     def __post_init__(self) -> None:
         values.choice('objective', self.objective, OBJECTIVES)
@@ -90,6 +93,7 @@ class Plan:
                 refuse(key, given, f'{user} does not use it')
         self.folds = _whole('folds', self.folds, 2, MAX_FOLDS)
         self.seed = _whole('seed', self.seed, 0)
+        self.exportable = values.flag('exportable', self.exportable)
 
     def calibrates(self, is_results_file: bool) -> bool:
         by_default = self.objective == 'map' or is_results_file
@@ -98,6 +102,12 @@ class Plan:
     @property
     def threshold_objective(self) -> str:
         return (self.operating_point or 'f1') if self.objective == 'map' else self.objective
+
+
+def require_exportable_start(plan: Plan, start: Options) -> None:
+    """The search may keep any part of the setting that it starts from."""
+    if plan.exportable and (reasons := unexportable(start)):
+        refuse('exportable', True, f'the config has {"; ".join(reasons)}. Change that first')
 
 
 def _targets(key: str, given: Any) -> Any:

@@ -8,17 +8,29 @@ import onnxruntime
 import pytest
 import torch
 from bench import zoo
+from bench.export import deploy_config, rewriting
 from bench.heads import mapped
 from mmdet.models import FCOSHead
 from mmdet.models.dense_heads.base_dense_head import BaseDenseHead
-from toy import BATCH_HOOK, METAS, assert_identical, fcos, flat, only_mmdet2, results, scene
+from toy import (
+    BATCH_HOOK,
+    METAS,
+    assert_identical,
+    fcos,
+    flat,
+    only_mmdet2,
+    only_mmdet3,
+    results,
+    scene,
+)
 
 from mmdet_postproc import OptionError, PostProcMixin
+from mmdet_postproc.heads.dialect import PREDICT
 
 pytestmark = pytest.mark.filterwarnings('ignore')
+WBF = dict(nms=dict(type='wbf'))
 BEYOND_STOCK = [
     dict(postproc=dict(max_per_class=1)),
-    dict(nms=dict(type='wbf')),
     dict(nms=dict(type='nms', iou_threshold=0.5, metric='diou')),
 ]
 
@@ -38,22 +50,51 @@ def random_outputs(seed):
     return tuple([torch.randn(1, channels, 5, 5) + 1] for channels in (3, 4, 1))
 
 
-@pytest.mark.parametrize('name', zoo.HEADS)
-def test_a_trace_follows_new_inputs_as_the_stock_heads_does(name):
-    stock, twin = zoo.build(name), zoo.build_twin(name)
-    twin.loss_cls = stock.loss_cls
-    first, second = (mapped(lambda t: t[:1].clone(), scene(stock, seed)) for seed in (0, 1))
-    traces = [torch.jit.trace(Wrapped(h), first, check_trace=False) for h in (twin, stock)]
+def assert_close(ours, theirs):
+    assert len(theirs[0]) > 0
+    for a, b in zip(ours, theirs):
+        np.testing.assert_allclose(a, b, atol=1e-4)
+
+
+def assert_a_trace_follows_new_inputs(head):
+    file = io.BytesIO()
+    torch.jit.save(torch.jit.trace(Wrapped(head), random_outputs(0), check_trace=False), file)
+    trace = torch.jit.load(io.BytesIO(file.getvalue()))
+    assert_close(trace(*random_outputs(1)), Wrapped(head)(*random_outputs(1)))
+
+
+@pytest.mark.parametrize('test_cfg', [{}, *BEYOND_STOCK])
+def test_a_trace_carries_the_options(test_cfg):
+    assert_a_trace_follows_new_inputs(fcos(**test_cfg))
+
+
+def test_what_has_no_graph_form_cannot_be_traced():
+    with pytest.raises(OptionError, match=r'cannot be traced or exported with nms\.type.*wbf'):
+        torch.jit.trace(Wrapped(fcos(**WBF)), random_outputs(0))
+
+
+@only_mmdet3
+def test_a_head_with_masks_is_traced_as_the_stock_head_is():
+    stock, twin = zoo.build('CondInstBboxHead'), zoo.build_twin('CondInstBboxHead')
+    outputs = mapped(lambda t: t[:1].clone(), scene(stock))
+    traces = [torch.jit.trace(Wrapped(h), outputs, check_trace=False) for h in (twin, stock)]
     ours, theirs = ([n.kind() for n in trace.inlined_graph.nodes()] for trace in traces)
     assert ours == theirs
-    if name == 'FCOSHead':
-        assert all(map(torch.equal, traces[0](*second), traces[1](*second)))
+    twin.test_cfg.postproc = dict(max_per_class=1)
+    with pytest.raises(OptionError, match='exported with max_per_class.*masks'):
+        torch.jit.trace(Wrapped(twin), outputs)
 
 
-@pytest.mark.parametrize('test_cfg', BEYOND_STOCK)
-def test_other_options_cannot_be_traced(test_cfg):
-    with pytest.raises(OptionError, match='cannot be traced or exported with'):
-        torch.jit.trace(Wrapped(fcos(**test_cfg)), random_outputs(0))
+def test_an_override_that_skips_the_plugin_loses_no_option_in_a_trace():
+    def skipping(self, *args, **kwargs):
+        return [torch.zeros(1)]
+
+    head = fcos(type('Mine', (FCOSHead, PostProcMixin), {BATCH_HOOK: skipping}), **BEYOND_STOCK[0])
+    head.requires_grad_(False)
+    with pytest.raises(OptionError, match=f'exported with max_per_class.*its own {BATCH_HOOK}'):
+        torch.jit.trace(
+            lambda feature: getattr(head, PREDICT)([feature], []), torch.ones(1, 1, 5, 5)
+        )
 
 
 def shifted(self, picks):
@@ -73,20 +114,10 @@ def declaring(name):
     return fcos(type('Mine', (FCOSHead, PostProcMixin), OWN_DECLARATIONS[name]))
 
 
+@pytest.mark.one_stack
 @pytest.mark.parametrize('name', OWN_DECLARATIONS)
 def test_what_a_class_declares_is_not_lost_in_a_trace(name):
-    with pytest.raises(OptionError, match=f'cannot be traced or exported with {name}'):
-        torch.jit.trace(Wrapped(declaring(name)), random_outputs(0))
-
-
-def test_options_count_by_their_values_and_not_by_their_keys():
-    spelled_out = fcos(postproc=dict(fusion='power', conf_thr=None, multi_label=True))
-    trace = torch.jit.trace(Wrapped(spelled_out), random_outputs(0), check_trace=False)
-    expected = Wrapped(fcos('FCOSHead'))(*random_outputs(1))
-    assert all(map(torch.equal, trace(*random_outputs(1)), expected))
-    yolox = zoo.build_twin('YOLOXHead', dict(max_per_img=3))  # a key that stock YOLOX never reads
-    with pytest.raises(OptionError, match='exported with max_per_img'):
-        torch.jit.trace(Wrapped(yolox), scene(yolox))
+    assert_a_trace_follows_new_inputs(declaring(name))
 
 
 def test_a_profiler_round_the_stock_method_changes_nothing(monkeypatch):
@@ -106,33 +137,18 @@ def in_onnx_runtime(module, traced_on, run_on, **keys):
 
 
 def test_an_onnx_graph_follows_new_inputs():
-    head = fcos(nms=None, nms_pre=20, max_per_img=10)
-    graph = in_onnx_runtime(Wrapped(head), random_outputs(0), random_outputs(1))
-    expected = Wrapped(head)(*random_outputs(1))
-    assert len(graph[0]) == 10
-    for ours, theirs in zip(graph, expected):
-        np.testing.assert_allclose(ours, theirs, atol=1e-4)
-    with pytest.raises(OptionError, match='exported with fusion'):
-        in_onnx_runtime(Wrapped(declaring('fusion')), random_outputs(0), random_outputs(1))
+    for head in (fcos(nms_pre=20, max_per_img=10), declaring('fusion')):
+        graph = in_onnx_runtime(Wrapped(head), random_outputs(0), random_outputs(1))
+        assert_close(graph, Wrapped(head)(*random_outputs(1)))
 
 
 @pytest.fixture(scope='module')
 def mmdeploy():
-    """A context in which mmdeploy has put its own methods in place of mmdet's."""
+    """A context in which mmdeploy exports for a backend that the plugin's graph is not for."""
     pytest.importorskip('mmdeploy', reason='mmdeploy has no release for this stack')
-    from mmdeploy.codebase import import_codebase
-    from mmdeploy.core import RewriterContext
-    from mmdeploy.utils import Codebase
-
-    import_codebase(Codebase.MMDET)
-    limits = dict(score_threshold=0.05, iou_threshold=0.5, max_output_boxes_per_class=200)
-    limits.update(confidence_threshold=0.005, pre_top_k=5000, keep_top_k=100)
-    config = dict(
-        onnx_config=dict(input_shape=None, output_names=['dets', 'labels']),
-        codebase_config=dict(type='mmdet', task='ObjectDetection', post_processing=limits),
-        backend_config=dict(type='onnxruntime'),
+    return lambda: rewriting(
+        deploy_config(backend_config=dict(type='onnxruntime', precision='fp16'))
     )
-    return lambda: RewriterContext(zoo.Config(config), backend='onnxruntime', opset=11)
 
 
 class Deployed(Wrapped):
@@ -140,9 +156,8 @@ class Deployed(Wrapped):
         return zoo.predict(self.head, outputs, [dict(METAS[0], img_shape=(120, 155))])[:2]
 
 
-def test_under_mmdeploy_a_twin_exports_as_its_stock_head_does(mmdeploy):
-    names = ['FCOSHead', 'GFLHead', 'PAAHead', 'YOLOXHead', 'YOLOV3Head']
-    names += [] if zoo.MMDET2 else ['RTMDetSepBNHead']
+def test_where_mmdeploys_code_runs_a_twin_exports_as_its_stock_head_does(mmdeploy):
+    names = ['FCOSHead', 'YOLOV3Head']
     keys = {} if zoo.MMDET2 else dict(autograd_inlining=False)
     heads = [(zoo.build_twin(name), zoo.build(name)) for name in names]
     scenes = [[mapped(lambda t: t[:1], scene(head, seed)) for seed in (0, 1)] for head, _ in heads]
@@ -153,10 +168,10 @@ def test_under_mmdeploy_a_twin_exports_as_its_stock_head_does(mmdeploy):
             assert all(map(np.array_equal, ours, theirs))
 
 
-def test_under_mmdeploy_nothing_is_left_out(mmdeploy):
+def test_where_mmdeploys_code_runs_nothing_is_left_out(mmdeploy):
     hard = dict(type='nms', iou_threshold=0.5)
     beyond = [dict(hard, class_agnostic=True), dict(hard, max_num=3), dict(type='soft_nms'), None]
-    beyond = [*BEYOND_STOCK, *(dict(nms=nms) for nms in beyond), dict(min_bbox_size=8)]
+    beyond = [WBF, *BEYOND_STOCK, *(dict(nms=nms) for nms in beyond), dict(min_bbox_size=8)]
     heads = [zoo.build_twin(name, cfg) for name in ('PAAHead', 'YOLOV3Head') for cfg in beyond]
     jobs = [(head, scene(head)) for head in (*heads, *map(declaring, OWN_DECLARATIONS))]
     with mmdeploy():
@@ -173,9 +188,16 @@ def test_the_onnx_export_method():
         for head in (fcos(), fcos('FCOSHead'))
     )
     assert all(map(torch.equal, ours, theirs))
-    for head in (*(fcos(**cfg) for cfg in BEYOND_STOCK), *map(declaring, OWN_DECLARATIONS)):
-        with pytest.raises(OptionError, match='cannot be traced or exported with'):
-            head.onnx_export(*random_outputs(0), metas)
+    with pytest.raises(OptionError, match='cannot be traced or exported with'):
+        fcos(**WBF).onnx_export(*random_outputs(0), metas)
+
+    class Exported(Wrapped):
+        def forward(self, *outputs):
+            return self.head.onnx_export(*outputs, metas)
+
+    for head in (fcos(**BEYOND_STOCK[0]), declaring('postproc_decode')):
+        dets, labels = in_onnx_runtime(Exported(head), random_outputs(0), random_outputs(1))
+        assert_close((dets[labels >= 0], labels[labels >= 0]), Wrapped(head)(*random_outputs(1)))
 
 
 @pytest.mark.skipif(

@@ -49,7 +49,9 @@ class RoI(Family):
     def predict(self, *args: Any, **kwargs: Any) -> Any:
         """``simple_test`` on mmdet 2."""
         stock = getattr(self.head.postproc_stock(), PREDICT)
-        return PostProcessor(self.worker()).must_be_reached(lambda: stock(*args, **kwargs))
+        worker, metas = self.worker(), args[2] if MMDET2 and len(args) > 2 else None
+        with asking([worker] * MMDET2, Request(wants_all=False, metas=metas)):
+            return PostProcessor(worker).must_be_reached(lambda: stock(*args, **kwargs))
 
 
 class Sparse(RoI):

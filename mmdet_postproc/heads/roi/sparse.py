@@ -25,7 +25,8 @@ _BOXES = 'detach_proposal_list' if MMDET2 else 'detached_proposals'
 def predict_sparse(head: Any, hook: str, args: tuple, kwargs: dict[str, Any]) -> Any:
     exporter, processor = compatibility.exporter(), PostProcessor(last_box_head(head))
     if exporter is not None:
-        compatibility.require_exportable(processor, processor.cfg(), exporter)
+        reasons = ['Sparse R-CNN (its RoI head asks no box head for the detections)']
+        compatibility.require_exportable(processor, processor.cfg(), exporter, reasons)
         return getattr(head.postproc_stock(), hook)(*args, **kwargs)
     return (_simple_test if MMDET2 else _predict_bbox)(head, *args, **kwargs)
 

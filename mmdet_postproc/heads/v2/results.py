@@ -45,6 +45,10 @@ def packed(kept: Detections, with_nms: bool, device: Any) -> tuple:
     return tuple(upload_all([*columns(kept, with_nms).values()], device))
 
 
+def of_tensors(dets: Tensor, labels: Tensor) -> tuple:
+    return dets, labels
+
+
 def count(result: Any) -> int:
     """Of boxes with their labels, an RPN's boxes alone, or an RoI head's array for each class."""
     boxes = result[0] if isinstance(result, tuple) else result

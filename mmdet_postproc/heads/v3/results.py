@@ -58,6 +58,10 @@ def assembled(tensors: dict[str, Tensor], box_type: type) -> InstanceData:
     return _instances(**tensors)
 
 
+def of_tensors(dets: Tensor, labels: Tensor) -> InstanceData:
+    return _instances(bboxes=dets[:, :4], scores=dets[:, 4], labels=labels)
+
+
 def finish_arguments(
     call: Call, image: int, selected: Selected, boxes: Any, fields: Any, outputs: Outputs
 ) -> tuple[tuple, dict[str, Any]]:

@@ -78,8 +78,8 @@ class _Method(NamedTuple):
         return f'{self.family} {"sigma" if self.key == "sigma" else "IoU"} {self.value:g}'
 
 
-def _methods(trials: Trials, ious: Sequence[float]) -> list[_Method]:
-    soft = dict(type='soft_nms', min_score=_MIN_SCORE)
+def _methods(trials: Trials, plan: Plan) -> list[_Method]:
+    soft, ious = dict(type='soft_nms', min_score=_MIN_SCORE), plan.nms_iou
     families = (
         ('NMS', 'iou_threshold', ious, dict(type='nms')),
         ('linear Soft-NMS', 'iou_threshold', ious, dict(soft, method='linear')),
@@ -91,7 +91,7 @@ def _methods(trials: Trials, ious: Sequence[float]) -> list[_Method]:
         _Method(family, key, tried, value, others)
         for family, key, tried, others in families
         for value in tried
-        if not (trials.finished and family == 'WBF')
+        if not ((trials.finished or plan.exportable) and family == 'WBF')
     ]
     may_go_without = trials.options.stages.suppression is None
     return [_Method('none', '', (), 0, {})] * may_go_without + methods
@@ -104,7 +104,7 @@ def _consensus(trials: Trials) -> Sequence[float]:
 
 
 def expected_settings(trials: Trials, plan: Plan) -> int:
-    grid = len(_methods(trials, plan.nms_iou)) * len(_consensus(trials))
+    grid = len(_methods(trials, plan)) * len(_consensus(trials))
     return grid + _USUAL_CLIMB * (not trials.finished)
 
 
@@ -116,7 +116,7 @@ class _Space:
         # A head with prediction code of its own and no factor may have multiplied one in already.
         may_fuse = trials.traits.shares_cfg and not trials.traits.has_factor
         self._free = not (trials.finished or may_fuse or selects_by_fusion(trials.options))
-        self.methods = _methods(trials, plan.nms_iou)
+        self.methods = _methods(trials, plan)
         self._voting = ((None, None),) if trials.finished else _VOTING
         self._shares = _FACTOR_SHARES if self._free and trials.traits.has_factor else (0.0,)
         scales = _SCALES if self._free else _SCALES[:1]

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ..plan import Plan
+from ..plan import Plan, require_exportable_start
 from ..score.objectives import F1, LRP, ByCounts, MeanAP, Objective
 from ..score.precision_target import RecallAtPrecision
 from ..score.trials import Setting, Trials, changed
@@ -47,6 +47,7 @@ def expected_passes(trials: Trials, plan: Plan) -> int:
 def search(trials: Trials, plan: Plan | None = None) -> Result:
     """Find the best setting for the stored candidates. It runs no network and writes nothing."""
     plan = plan or Plan()
+    require_exportable_start(plan, trials.options)
     folds, objective = Folds(trials, plan.folds, plan.seed), MeanAP()
     if plan.objective == 'map':
         grid, steps = search_methods(trials, objective, plan, folds)

@@ -1,0 +1,1 @@
+"""A detector as one ONNX graph. ``graph`` has the stages, and ``api`` the command's flow."""

@@ -1,0 +1,105 @@
+"""The ``export`` command's flow: refuse, trace, check, and only then write."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any, Mapping, Sequence
+
+from .. import runtime
+from ..errors import InputError, OptionError
+from ..files import atomic_write
+from ..heads.asking import find_heads
+from ..heads.processor import PostProcessor
+from ..runtime.common import explained
+from ..runtime.sites import at, detectors
+from . import batches, metadata, verify
+from .dialect import prepared
+from .onnx_file import OPSET, finished, require_libraries, session
+from .route import obstacles
+from .whole import traced_detector
+
+_IMAGES = 4
+
+
+def export(
+    config: str | Path,
+    checkpoint: str | Path,
+    out: Path,
+    images: Sequence[Path] | None = None,
+    size: Sequence[int] | None = None,
+    batch: int | None = None,
+    opset: int | None = None,
+    cfg_options: Mapping[str, Any] | None = None,
+) -> list[verify.Round]:
+    """Write ``out`` if the graph agrees with PyTorch, and return how well it does."""
+    require_libraries()
+    _check_arguments(out, [config, checkpoint, *(images or ())], size, batch, opset)
+    settings = _exportable_config(runtime.load_config(config, cfg_options))
+    model = runtime.build_detector(settings, checkpoint)
+    detector = _detector(model)
+    names = runtime.class_names(runtime.declared_names(settings, 'test'), model, detector.bbox_head)
+    pictures = []
+    for path in images or _test_images(settings):
+        with explained(f'cannot prepare the image {path}'):
+            pictures.append(prepared(settings, model, str(path)))
+    inputs = batches.for_check(pictures, size, batch)
+
+    with explained('cannot export the network'):
+        graph = traced_detector(detector, inputs[0], size is None, batch is None, opset or OPSET)
+        graph = finished(graph, metadata.of(settings, detector.bbox_head, names, size))
+    with explained('cannot run the graph'):
+        rounds = verify.compare(session(graph), detector, inputs)
+    verify.require_agreement(rounds)
+    with atomic_write(out) as file:
+        file.write(graph)
+    return rounds
+
+
+def _check_arguments(
+    out: Path, inputs: Sequence[Any], size: Any, batch: int | None, opset: int | None
+) -> None:
+    if min((*(size or ()), 1 if batch is None else batch)) < 1:
+        raise OptionError('--size and --batch take numbers from 1')
+    if opset is not None and opset < 11:
+        raise OptionError(f'--opset {opset} lacks operators that the graph needs: give 11 or more')
+    if out.is_dir() or not (out.parent.is_dir() and os.access(out.parent, os.W_OK)):
+        raise InputError(f'cannot write {out}: name a file in a folder that exists and is writable')
+    if out.resolve() in [Path(path).resolve() for path in inputs]:
+        raise InputError(f'--out would overwrite {out}, which is an input')
+
+
+def _exportable_config(config: Any) -> Any:
+    """The config with the plugin's head, or the reason why there can be no graph."""
+    settings = runtime.plain(config)
+    for keys in detectors(settings.get('model')):
+        if at(settings, keys).get('roi_head') or at(settings, keys).get('rpn_head'):
+            raise InputError(
+                "a two-stage detector is exported by mmdeploy's torch2onnx, which carries the "
+                'options of a PostProc RoI head: see docs/export.md'
+            )
+        if at(settings, keys).get('mask_head'):
+            raise InputError('cannot export masks: the graph gives only boxes, scores and labels')
+    config = runtime.to_plugin(config)
+    reasons = obstacles(PostProcessor(_detector(runtime.build_detector(config)).bbox_head))
+    if reasons:
+        raise OptionError(f'cannot export {"; ".join(reasons)}')
+    return config
+
+
+def _detector(model: Any) -> Any:
+    """The module that owns the head. A tracker keeps it inside, and a teacher has a student."""
+    if hasattr(model, 'semi_test_cfg'):
+        model = getattr(model, model.semi_test_cfg.get('predict_on', 'teacher'))
+    head = find_heads(model)[0]
+    return next(part for part in model.modules() if getattr(part, 'bbox_head', None) is head)
+
+
+def _test_images(config: Any) -> list[str]:
+    try:
+        paths = [sample.path for sample in runtime.Split(config, 'test').samples]
+    except InputError as error:
+        raise InputError(f'give --images to check the graph on, since {error}') from error
+    if not paths:
+        raise InputError('give --images to check the graph on, since the test split is empty')
+    return paths[:: max(len(paths) // _IMAGES, 1)][:_IMAGES]

@@ -1,0 +1,89 @@
+"""How each major version of mmdet prepares an image and drives a detector."""
+
+from __future__ import annotations
+
+from typing import Any, Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import InputError
+from ..runtime.calls import _innermost, backend
+from ..runtime.common import Prediction
+from ..stack import MMDET2
+from .batches import Batch
+
+if MMDET2:
+    from mmdet.datasets import replace_ImageToTensor
+    from mmdet.datasets.pipelines import Compose
+else:
+    from mmcv.transforms import Compose
+    from mmdet.structures import DetDataSample
+
+
+def pipeline_of(config: Any) -> list[dict[str, Any]]:
+    """The steps that prepare a test image."""
+    dataset = _innermost((backend.split_settings(config, 'test') or {}).get('dataset'))
+    if not (dataset and dataset.get('pipeline')):
+        raise InputError('the config has no test pipeline, which says how to prepare an image')
+    return [step for step in dataset['pipeline'] if not str(step['type']).endswith('Annotations')]
+
+
+def prepared(config: Any, model: Any, path: str) -> Batch:
+    """One image file as mmdet's own test loop would hand it to the network."""
+    if MMDET2:
+        steps = Compose(replace_ImageToTensor(pipeline_of(config)))
+        data = steps(dict(img_info=dict(filename=path), img_prefix=None))
+        if len(data['img']) > 1:
+            raise InputError('a graph takes one view: remove the others from MultiScaleFlipAug')
+        image, meta = data['img'][0].data[None], data['img_metas'][0].data
+    else:
+        data = Compose(pipeline_of(config))(dict(img_path=path, img_id=0))
+        data = model.data_preprocessor({key: [value] for key, value in data.items()}, False)
+        image, meta = data['inputs'], data['data_samples'][0].metainfo
+    pairs = (meta.get(key, (1, 1))[:2] for key in ('img_shape', 'scale_factor'))
+    return Batch(image.float(), *(torch.tensor(np.array([pair], np.float32)) for pair in pairs))
+
+
+def meta_of(img_shape: Sequence[int], scale: Sequence[float], frame: Any) -> dict[str, Any]:
+    channels = (3,) * MMDET2
+    return dict(
+        img_shape=(*img_shape, *channels),
+        ori_shape=(round(img_shape[0] / scale[1]), round(img_shape[1] / scale[0]), *channels),
+        pad_shape=(*frame, *channels),
+        batch_input_shape=tuple(frame),
+        scale_factor=np.array([*scale, *scale], np.float32) if MMDET2 else tuple(scale),
+    )
+
+
+def _samples(metas: Sequence[Mapping[str, Any]]) -> list[Any]:
+    samples = [DetDataSample() for _ in metas]
+    for sample, meta in zip(samples, metas):
+        for key, value in meta.items():  # the constructor would copy them, and lose the trace
+            sample.set_field(value, key, field_type='metainfo')
+    return samples
+
+
+def head_result(detector: Any, features: Sequence[Tensor], metas: list[dict[str, Any]]) -> Any:
+    """What the head returns, before the detector sorts it into its own format."""
+    if MMDET2:
+        return detector.bbox_head.simple_test(features, metas, rescale=True)
+    samples = _samples(metas)
+    if not hasattr(detector, 'forward_transformer'):
+        return detector.bbox_head.predict(features, samples, rescale=True)
+    queries = detector.forward_transformer(features, samples)
+    return detector.bbox_head.predict(**queries, batch_data_samples=samples, rescale=True)
+
+
+def predictions(detector: Any, batch: Batch) -> list[Prediction]:
+    """Through the detector's own method, as in mmdet's test loop."""
+    pairs = zip(batch.img_shape.long().tolist(), batch.scale_factor.tolist())
+    metas = [meta_of(shape, scale, batch.input.shape[2:]) for shape, scale in pairs]
+    own: Any = backend
+    with torch.no_grad():
+        if MMDET2:
+            return list(
+                map(own._join_classes, detector.simple_test(batch.input, metas, rescale=True))
+            )
+        return list(map(own._detections, detector.predict(batch.input, _samples(metas))))

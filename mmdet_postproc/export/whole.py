@@ -1,0 +1,72 @@
+"""The network and its post-processing as one module with the graph's inputs and outputs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import InputError
+from ..heads.dialect import BATCH, PREDICT
+from .batches import Batch
+from .deformable import in_standard_operators
+from .dialect import head_result, meta_of
+from .graph.batch import Frames, Padded
+from .graph.control import as_in_inference
+from .onnx_file import OUTPUTS, to_onnx
+from .route import FRAMES
+
+
+class Whole(torch.nn.Module):
+    def __init__(self, detector: Any) -> None:
+        super().__init__()
+        self.detector = detector
+
+    def forward(self, images: Tensor, img_shape: Tensor, scale_factor: Tensor) -> tuple:
+        features = self.detector.extract_feat(images)
+        _lend_padding_mask(features[0], features[-1], mask=_padding(images, img_shape))
+        meta = {
+            **meta_of((1, 1), (1, 1), images.shape[2:]),
+            FRAMES: Frames(img_shape, scale_factor),
+        }
+        found = head_result(self.detector, features, [meta] * len(images))
+        if not isinstance(found, Padded):
+            raise InputError(
+                f'cannot export {type(self.detector.bbox_head).__name__}: its own {PREDICT} or '
+                f'{BATCH} must return what super() returns, unchanged'
+            )
+        # An input that no output depends on would be left out of the graph, as img_shape on YOLOX.
+        return found.dets + 0 * img_shape.sum(), found.labels
+
+
+def _padding(images: Tensor, img_shape: Tensor) -> Tensor:
+    """(batch, H, W): 1 outside each image, and 0 inside."""
+    rows, columns = (torch.arange(side).float() for side in images.shape[2:])
+    return ((rows[:, None] >= img_shape[:, :1, None]) | (columns >= img_shape[:, 1:, None])).float()
+
+
+def _lend_padding_mask(*features: Any, mask: Tensor) -> None:
+    """Query detectors start from ``feature.new_ones`` and clear each image's area in a Python loop.
+
+    A trace would freeze that. They get the finished mask, and clear one pixel that is clear anyway.
+    """
+    for feature in features:
+        ones = feature.new_ones
+
+        def mask_or_ones(*size: Any, ones: Any = ones, **keys: Any) -> Tensor:
+            is_mask = len(size) == 1 and isinstance(size[0], tuple) and len(size[0]) == 3
+            return mask.clone() if is_mask else ones(*size, **keys)
+
+        feature.new_ones = mask_or_ones
+
+
+def traced_detector(
+    detector: Any, example: Batch, any_size: bool, any_batch: bool, opset: int
+) -> bytes:
+    axes = {name: {0: 'batch'} if any_batch else {} for name in (*Batch._fields, *OUTPUTS)}
+    axes['input'].update({2: 'height', 3: 'width'} if any_size else {})
+    for name in OUTPUTS:
+        axes[name][1] = 'detections'
+    with as_in_inference(), in_standard_operators():
+        return to_onnx(Whole(detector), example._asdict(), axes, opset)
