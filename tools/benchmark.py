@@ -41,6 +41,7 @@ SUITES = {
     'ensemble': scale.ensemble,
     'tune': tuner,
     'export': export.exported,
+    'export-memory': export.memory,
     'stress': scale.stress,
     'tenfold': scale.tenfold,
     'startup': scale.startup,

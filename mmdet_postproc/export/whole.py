@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -61,6 +62,13 @@ def _lend_padding_mask(*features: Any, mask: Tensor) -> None:
         feature.new_ones = mask_or_ones
 
 
+def _squeezed(tensor: Tensor, *dim: int, **keys: int) -> Tensor:
+    """After a ``squeeze``, torch 1.11 takes the padding mask's traced size for a constant."""
+    if tensor.dtype == torch.bool and tensor.dim() == 4 and dim == (1,) and tensor.shape[1] == 1:
+        return tensor[:, 0]
+    return torch.squeeze(tensor, *dim, **keys)
+
+
 def traced_detector(
     detector: Any, example: Batch, any_size: bool, any_batch: bool, opset: int
 ) -> bytes:
@@ -68,5 +76,5 @@ def traced_detector(
     axes['input'].update({2: 'height', 3: 'width'} if any_size else {})
     for name in OUTPUTS:
         axes[name][1] = 'detections'
-    with as_in_inference(), in_standard_operators():
+    with as_in_inference(), in_standard_operators(), mock.patch('torch.Tensor.squeeze', _squeezed):
         return to_onnx(Whole(detector), example._asdict(), axes, opset)

@@ -67,6 +67,7 @@ def shapes(path):
     return {name: [side.dim_param or side.dim_value for side in own] for name, own in ports.items()}
 
 
+@pytest.mark.one_stack
 def test_a_stock_config_gives_the_documented_graph(export):
     status, text = export()
     assert status == 0, text

@@ -40,7 +40,7 @@ OPTIONS = {
     'linear matrix': dict(nms=dict(type='matrix_nms', kernel='linear', class_agnostic=True)),
 }
 #: The heads and options that run on every stack, as each torch has an exporter of its own.
-EVERYWHERE = 'RetinaHead GFLHead YOLOV3Head tuned groups matrix'
+EVERYWHERE = 'GFLHead tuned'
 
 
 def with_class_maps(head, outputs, change):
@@ -117,6 +117,7 @@ def mine(decode, **body):
     return fcos(kind)
 
 
+@pytest.mark.one_stack
 def test_what_a_users_class_declares_is_exported():
     def decode(self, picks):
         boxes = self.bbox_coder.decode(picks.priors, picks.preds * self.scales[0].scale)

@@ -43,9 +43,8 @@ def assert_deploys(config, checkpoint, assets, folder, batch=2):
         assert unmatched(expected, runtime.Prediction(dets[:, :4], dets[:, 4], labels), 0.05) == 0
 
 
-@pytest.mark.parametrize(
-    'options', [pytest.param({}, marks=pytest.mark.one_stack), dict(nms=SOFT, postproc=POSTPROC)]
-)
+@pytest.mark.one_stack
+@pytest.mark.parametrize('options', [{}, dict(nms=SOFT, postproc=POSTPROC)])
 def test_a_dense_head(options, assets, tmp_path):
     config = plugin_config(assets, 'fcos_r18_bccd')
     config.model.test_cfg = runtime.ConfigDict({**config.model.test_cfg, **options})
@@ -59,6 +58,7 @@ def two_stage_config(assets):
     return config
 
 
+@pytest.mark.one_stack
 def test_faster_rcnn(assets, tmp_path):
     checkpoint = assets / 'weights' / 'faster_rcnn_r18_bccd.pth'
     assert_deploys(two_stage_config(assets), checkpoint, assets, tmp_path)

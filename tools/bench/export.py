@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import functools
 import importlib.util
+import subprocess
+import sys
+import tempfile
 from pathlib import Path
 from typing import Any, Callable, NamedTuple, Sequence
 from unittest import mock
@@ -181,6 +184,40 @@ def exported(setup: Setup) -> None:
             theirs = ms.get('mmdeploy')
             ratios = (theirs / ms['stock'], ms['tuned'] / theirs) if theirs else ()
             row(name, scene, theirs, *map(ms.get, variants), *map(times, ratios))
+
+
+_PEAK = """
+import re, sys, time, numpy, onnxruntime
+def peak():
+    return int(re.search(r'VmHWM:\\s*(\\d+)', open('/proc/self/status').read())[1]) / 1024
+options = onnxruntime.SessionOptions()
+options.intra_op_num_threads = 1
+session = onnxruntime.InferenceSession(sys.argv[1], options, providers=['CPUExecutionProvider'])
+feeds = dict(numpy.load(sys.argv[2]))
+before, start = peak(), time.perf_counter()
+session.run(None, feeds)
+print(peak() - before, 1e3 * (time.perf_counter() - start))
+"""
+
+
+def memory(setup: Setup) -> None:
+    """What one run of an exported graph adds to the peak memory, at RTMDet's own test_cfg."""
+    table('nms_pre=30000, score_thr=0.001, 640x640', 'Options', 'Peak, MB', 'Time, ms')
+    size = (64, 64) if setup.quick else (640, 640)
+    limits, metas = dict(nms_pre=30000, score_thr=0.001, max_per_img=300), [zoo.meta(*size)]
+    name = 'RetinaHead' if zoo.MMDET2 else 'RTMDetSepBNHead'
+    for variant, cfg in dict(stock={}, tuned=dict(nms=SOFT_NMS, postproc=TUNED)).items():
+        head = zoo.build_twin(name, {**limits, **cfg})
+        graph = HeadGraph.of(head, head_outputs(head, (64, 64), 7, setup.seed))
+        outputs = head_outputs(head, size, 60, setup.seed)
+        expected = zoo.unpack(zoo.predict(head, outputs, metas, rescale=True)[0])
+        require_equal(variant, zoo.mismatch(graph.detections(outputs, metas)[0], expected, 300))
+        with tempfile.TemporaryDirectory() as folder:
+            model, feeds = Path(folder, 'model.onnx'), Path(folder, 'feeds.npz')
+            model.write_bytes(graph.model)
+            np.savez(feeds, **graph.feeds(outputs, metas))
+            printed = subprocess.check_output([sys.executable, '-c', _PEAK, model, feeds])
+        row(variant, *map(float, printed.split()))
 
 
 def mean_ap(graph: Path, config: Any, runner: str) -> float:
