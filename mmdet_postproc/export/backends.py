@@ -9,7 +9,7 @@ import torch.onnx.symbolic_helper
 
 from .graph.control import is_onnx
 
-#: mmdeploy's names for the runtimes in which the graph is tested.
+#: mmdeploy's names for the runtimes that the graph form runs in.
 BACKENDS = ('onnxruntime', 'openvino')
 
 

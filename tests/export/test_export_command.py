@@ -169,7 +169,7 @@ def test_without_images_it_asks_for_some(export):
 @pytest.mark.parametrize(
     'name',
     [
-        name
+        pytest.param(name, marks=[pytest.mark.one_stack] * (name != 'DETRHead'))
         for name in ('DETRHead', 'DeformableDETRHead', 'DINOHead')
         if name in row_heads.QUERY_HEADS
     ],
@@ -195,7 +195,10 @@ def test_a_query_detector_masks_the_padding(name, export, tmp_path):
     config.model.test_cfg = dict(max_per_img=20)
     config.dump(str(tmp_path / 'query.py'))
     torch.manual_seed(0)
-    torch.save(runtime.build_detector(config).state_dict(), tmp_path / 'query.pth')
+    weights = runtime.build_detector(config).state_dict()
+    for key in filter(re.compile('level_embed').search, weights):  # it starts as raw memory
+        weights[key].normal_()
+    torch.save(weights, tmp_path / 'query.pth')
     status, text = export(config=tmp_path / 'query.py', checkpoint=tmp_path / 'query.pth')
     assert status == 0, text
     assert re.search(r'2x3x\S+ +40 boxes +40 boxes +0 ', text)
@@ -240,17 +243,19 @@ def test_a_network_with_deformable_convolutions(export, tmp_path):
 
 def without_torch(folder):
     """A Python that finds the standard library, NumPy, OpenCV and ONNX Runtime, and no more."""
+    packages = folder / 'packages'
+    packages.mkdir()
     for name in ('numpy', 'cv2', 'onnxruntime'):
         file = Path(importlib.import_module(name).__file__)
         home = file.parent if file.stem == '__init__' else file
         for part in (home, *home.parent.glob('*.libs')):
-            if not (folder / part.name).exists():
-                (folder / part.name).symlink_to(part)
+            if not (packages / part.name).exists():
+                (packages / part.name).symlink_to(part)
 
     def run(*arguments):
         command, env = (
             [sys.executable, '-S', *map(str, arguments)],
-            dict(os.environ, PYTHONPATH=str(folder)),
+            dict(os.environ, PYTHONPATH=str(packages)),
         )
         return subprocess.run(command, env=env, cwd=folder, capture_output=True, text=True)
 
