@@ -191,7 +191,7 @@ import re, sys, time, numpy, onnxruntime
 def peak():
     return int(re.search(r'VmHWM:\\s*(\\d+)', open('/proc/self/status').read())[1]) / 1024
 options = onnxruntime.SessionOptions()
-options.intra_op_num_threads = 1
+options.intra_op_num_threads, options.log_severity_level = 1, 3
 session = onnxruntime.InferenceSession(sys.argv[1], options, providers=['CPUExecutionProvider'])
 feeds = dict(numpy.load(sys.argv[2]))
 before, start = peak(), time.perf_counter()
