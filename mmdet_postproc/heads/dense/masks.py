@@ -18,7 +18,7 @@ from ...stack import MMDET2
 from ..tensors import to_host
 
 if not MMDET2:
-    from mmdet.models.dense_heads import RTMDetInsHead
+    from mmdet.models.dense_heads.rtmdet_ins_head import RTMDetInsHead
 
     _STOCK_LOGITS = RTMDetInsHead._mask_predict_by_feat_single
     _STOCK_DRAWING = RTMDetInsHead._bbox_mask_post_process
