@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ..runtime.calls import _innermost, backend
+from ..runtime.calls import innermost, backend
 from ..runtime.common import Prediction
 from ..stack import MMDET2
 from .batches import Batch
@@ -24,7 +24,7 @@ else:
 
 def pipeline_of(config: Any) -> list[dict[str, Any]]:
     """The steps that prepare a test image."""
-    dataset = _innermost((backend.split_settings(config, 'test') or {}).get('dataset'))
+    dataset = innermost((backend.split_settings(config, 'test') or {}).get('dataset'))
     if not (dataset and dataset.get('pipeline')):
         raise InputError('the config has no test pipeline, which says how to prepare an image')
     return [step for step in dataset['pipeline'] if not str(step['type']).endswith('Annotations')]
@@ -80,10 +80,9 @@ def predictions(detector: Any, batch: Batch) -> list[Prediction]:
     """Through the detector's own method, as in mmdet's test loop."""
     pairs = zip(batch.img_shape.long().tolist(), batch.scale_factor.tolist())
     metas = [meta_of(shape, scale, batch.input.shape[2:]) for shape, scale in pairs]
-    own: Any = backend
     with torch.no_grad():
         if MMDET2:
-            return list(
-                map(own._join_classes, detector.simple_test(batch.input, metas, rescale=True))
-            )
-        return list(map(own._detections, detector.predict(batch.input, _samples(metas))))
+            found = detector.simple_test(batch.input, metas, rescale=True)
+        else:
+            found = detector.predict(batch.input, _samples(metas))
+    return list(map(backend.as_prediction, found))

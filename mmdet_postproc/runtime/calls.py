@@ -128,7 +128,7 @@ def _load_weights(detector: nn.Module, checkpoint: str) -> None:
 
 def declared_names(config: Any, split: str) -> list[str]:
     """The classes that a split's data set is configured with. Its files need not exist."""
-    dataset = _innermost((backend.split_settings(config, split) or {}).get('dataset'))
+    dataset = innermost((backend.split_settings(config, split) or {}).get('dataset'))
     if not dataset:
         return []
     with explained(f'cannot tell the classes of the {split} split'):
@@ -136,12 +136,12 @@ def declared_names(config: Any, split: str) -> list[str]:
         return list(map(str, backend.declared_names(dataset) or ()))
 
 
-def _innermost(dataset: Any) -> Any:
+def innermost(dataset: Any) -> Any:
     """The settings of the first data set inside any lists and wrappers."""
     if dataset and isinstance(dataset, (list, tuple)):
-        return _innermost(dataset[0])
+        return innermost(dataset[0])
     inner = dataset and (dataset.get('dataset') or dataset.get('datasets'))
-    return _innermost(inner) if inner else dataset
+    return innermost(inner) if inner else dataset
 
 
 def class_names(data_set: Sequence[str], detector: nn.Module, head: Any) -> list[str]:

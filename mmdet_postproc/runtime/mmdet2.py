@@ -174,7 +174,7 @@ def predict(
         with torch.no_grad():
             results = wrapped(return_loss=False, rescale=True, **batch)
         # A detector with masks gives each image a pair of boxes and masks.
-        yield [_join_classes(r[0] if isinstance(r, tuple) else r) for r in results]
+        yield [as_prediction(r[0] if isinstance(r, tuple) else r) for r in results]
 
 
 def predict_tensor(detector: nn.Module, image: torch.Tensor, classes: Sequence[str]) -> Any:
@@ -192,10 +192,10 @@ def run_test(config: Config, detector: nn.Module) -> Evaluation:
     )
     results = single_gpu_test(build_dp(detector, get_device(), device_ids=[0]), loader)
     metrics = dataset.evaluate(results, metric=config.evaluation.metric)
-    return Evaluation(dict(metrics), [_join_classes(result) for result in results])
+    return Evaluation(dict(metrics), [as_prediction(result) for result in results])
 
 
-def _join_classes(per_class: Sequence[np.ndarray]) -> Prediction:
+def as_prediction(per_class: Sequence[np.ndarray]) -> Prediction:
     """mmdet 2 gives an image one (N, 5) array for each class, with the score in the last column."""
     rows = np.concatenate(per_class)
     labels = np.repeat(np.arange(len(per_class)), [len(found) for found in per_class])

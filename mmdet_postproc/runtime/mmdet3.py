@@ -164,7 +164,7 @@ def predict(
     for batch in Runner.build_dataloader(loader):
         with torch.no_grad(), autocast(device.type, enabled=settings['half']):
             results = detector.test_step(batch)
-        yield list(map(_detections, results))
+        yield list(map(as_prediction, results))
 
 
 def predict_tensor(detector: nn.Module, image: torch.Tensor, classes: Sequence[str]) -> Any:
@@ -202,10 +202,10 @@ class _Collector(Hook):
     def after_test_iter(
         self, runner: Runner, batch_idx: int, data_batch: Any = None, outputs: Sequence = ()
     ) -> None:
-        self.detections.extend(map(_detections, outputs))
+        self.detections.extend(map(as_prediction, outputs))
 
 
-def _detections(sample: Any) -> Prediction:
+def as_prediction(sample: Any) -> Prediction:
     found = sample.pred_instances
     boxes = getattr(found.bboxes, 'tensor', found.bboxes)
     return Prediction(*(values.cpu().numpy() for values in (boxes, found.scores, found.labels)))
