@@ -78,6 +78,8 @@ def _exportable_config(config: Any) -> Any:
                 "a two-stage detector is exported by mmdeploy's torch2onnx, which carries the "
                 'options of a PostProc RoI head: see docs/export.md'
             )
+        if at(settings, keys).get('dqs_cfg'):
+            raise InputError('cannot export DDQ: its network runs NMS between its own layers')
         if at(settings, keys).get('mask_head'):
             raise InputError('cannot export masks: the graph gives only boxes, scores and labels')
     config = runtime.to_plugin(config)

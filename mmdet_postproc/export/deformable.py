@@ -7,6 +7,7 @@ from typing import Any, Iterator
 from unittest import mock
 
 import torch
+from mmdet.models import TOODHead
 from torch import Tensor
 from torch.nn.modules.utils import _pair
 
@@ -57,9 +58,28 @@ def _unmodulated(image: Tensor, offset: Tensor, weight: Tensor, *layout: Any) ->
     return convolved(image, offset, None, weight, None, *layout, *defaults[len(layout) :])
 
 
+def _layer_forward(layer: Any, image: Tensor, offset: Tensor) -> Tensor:
+    """mmcv's own pads a map that is smaller than the kernel, and a trace would pad them all."""
+    layout = layer.stride, layer.padding, layer.dilation, layer.groups, layer.deform_groups
+    return _unmodulated(image, offset, layer.weight, *layout)
+
+
+def _tood_forward(head: Any, features: Any, stock: Any = TOODHead.forward) -> Any:
+    """TOOD repeats its anchors for each image in a Python loop, which a trace would freeze."""
+    anchors, images = head.prior_generator.single_level_grid_priors, features[0].shape[0]
+
+    def for_any_batch(*args: Any, **kwargs: Any) -> Tensor:
+        return anchors(*args, **kwargs).repeat(images // int(images), 1)
+
+    with mock.patch.object(head.prior_generator, 'single_level_grid_priors', for_any_batch):
+        return stock(head, features)
+
+
 @contextmanager
 def in_standard_operators() -> Iterator[None]:
     stand_ins = {
+        'mmcv.ops.DeformConv2d.forward': _layer_forward,
+        'mmdet.models.TOODHead.forward': _tood_forward,
         'mmcv.ops.deform_conv.deform_conv2d': _unmodulated,
         'mmcv.ops.modulated_deform_conv.modulated_deform_conv2d': convolved,
         'mmdet.models.dense_heads.tood_head.deform_conv2d': _unmodulated,

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ..runtime.calls import innermost, backend
+from ..runtime.calls import backend, innermost
 from ..runtime.common import Prediction
 from ..stack import MMDET2
 from .batches import Batch

@@ -312,3 +312,29 @@ def test_the_map_of_a_tuned_graph_is_that_of_mmdets_test(export, assets, mmdet_t
     assert expected > 0.1
     for runner in ('onnxruntime', 'openvino'):
         assert mean_ap(export.out, settings, runner) == pytest.approx(expected, abs=0.001)
+
+
+@pytest.mark.one_stack
+@pytest.mark.parametrize('name', ['TOODHead', 'RepPointsHead'])
+def test_a_head_with_deformable_layers_takes_other_sizes_and_batches(name, export, tmp_path):
+    config = runtime.load_config(TOY)
+    config.model = model = zoo.model_config(name)
+    model.backbone.update(depth=18, stem_channels=8, base_channels=8, init_cfg=None)
+    model.neck.update(in_channels=[8, 16, 32, 64], out_channels=32)
+    model.bbox_head.update(in_channels=32, feat_channels=32, stacked_convs=1, num_classes=3)
+    model.bbox_head.update(dict(point_feat_channels=32) if name == 'RepPointsHead' else {})
+    model.test_cfg.update(nms_pre=50, max_per_img=20)
+    config.dump(str(tmp_path / 'head.py'))
+    torch.manual_seed(0)
+    torch.save(runtime.build_detector(config).state_dict(), tmp_path / 'head.pth')
+    status, text = export(config=tmp_path / 'head.py', checkpoint=tmp_path / 'head.pth')
+    assert status == 0, text
+    assert re.search(r'2x3x\S+ +40 boxes +40 boxes', text)
+
+
+@only_mmdet3
+@pytest.mark.one_stack
+def test_ddq_is_refused_with_the_reason(export):
+    status, text = export(config=min(zoo.PACKAGED.glob('ddq/ddq-detr-4scale_r50*')))
+    assert status == 1
+    assert 'runs NMS between its own layers' in text
