@@ -32,7 +32,7 @@ def own(**keys):
         (dict(nms_per=5), "'nms_pre'"),
         (dict(post_proc={}), "'postproc'"),
         (dict(max_per_class=5), 'belongs in test_cfg.postproc'),
-        (dict(tta_cfg={}), 'belongs in tta_model'),
+        (dict(tta_cfg={}), 'use tta_model'),
         (dict(score_thr=50), 'score_thr=50.*to 1'),
         (dict(score_thr='0.5'), "score_thr='0.5'"),
         (dict(nms_pre=-5), 'nms_pre=-5.*-1 or None'),

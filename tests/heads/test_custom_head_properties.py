@@ -49,7 +49,10 @@ def test_any_order_of_the_bases(name, parent, module, hook, order):
     kind = type('Mixed', tuple(b for b in bases if b is not parent), {hook or 'spare': passing})
     cfg = dict(nms=None, postproc=dict(voting=None))
     head = zoo.build(name, kind, cfg, **SMALL)
-    twin = zoo.build_twin(name, dict(cfg, postproc=dict(voting=None, multi_label=False)), **SMALL)
+    # This decodes in torch too, whose exp may differ from the kernel's in the last bit.
+    body = dict(postproc_decode=lambda self, picks: PostProcMixin.postproc_decode(self, picks))
+    cfg = dict(cfg, postproc=dict(voting=None, multi_label=False))
+    twin = zoo.build(name, type('Unshifted', (stock, PostProcMixin), body), cfg, **SMALL)
     head.test_cfg.min_bbox_size = twin.test_cfg.min_bbox_size = -1
     outputs = scene(twin)
     expected = [result._replace(boxes=result.boxes + 5) for result in results(twin, outputs)]
