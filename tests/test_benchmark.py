@@ -4,9 +4,13 @@ import benchmark
 import pytest
 from bench.timing import Setup, require_equal
 
+MARKS = {'end-to-end': pytest.mark.one_stack}  # test_end_to_end.py runs these models on each
+
 
 @pytest.mark.filterwarnings('ignore')
-@pytest.mark.parametrize('suite', benchmark.SUITES)
+@pytest.mark.parametrize(
+    'suite', [pytest.param(name, marks=MARKS.get(name, ())) for name in benchmark.SUITES]
+)
 def test_suite(suite, capsys, request):
     if suite in ('real', 'end-to-end'):
         request.getfixturevalue('assets')

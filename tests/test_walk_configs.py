@@ -25,6 +25,6 @@ def test_it_counts(capsys):
 
 
 def test_a_twin_that_differs_is_broken(capsys, monkeypatch):
-    monkeypatch.setattr(Query, 'decode', lambda self, picks: picks.preds)
+    monkeypatch.setattr(Query, 'decode_arrays', lambda self, selected, *_: selected.preds)
     assert walk_configs.walk([zoo.PACKAGED / SAMPLE[1]]) == 1
     assert 'has no match' in capsys.readouterr().out

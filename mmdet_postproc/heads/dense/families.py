@@ -307,5 +307,5 @@ class Refused(Dense):
         'centernet_head.CenterNetHead': 'it takes peaks of a heat map in place of suppression',
         'corner_head.CornerHead': 'it pairs corner keypoints, and has no box for each prior',
         'atss_vlfusion_head.ATSSVLFusionHead': 'its classes are the tokens of a text prompt',
-        'clr_head.CLRHead': 'it predicts lanes, not boxes',
+        'clr_head.clr_head.CLRHead': 'it predicts lanes, not boxes',
     }
