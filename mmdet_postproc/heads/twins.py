@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import importlib.util
 from typing import Any
 
 from ..stack import MMDET2
@@ -22,9 +21,12 @@ MIXINS = {cls.__name__: cls for cls in (PostProcMixin, PostProcQueryMixin, PostP
 def stock_class(name: str) -> type | None:
     """By its full name, if this stack has it."""
     module, _, own = name.rpartition('.')
-    if importlib.util.find_spec(module) is None:
-        return None
-    return getattr(importlib.import_module(module), own, None)
+    try:
+        return getattr(importlib.import_module(module), own, None)
+    except ModuleNotFoundError as error:
+        if f'{module}.'.startswith(f'{error.name}.'):  # this module, and not one that it needs
+            return None
+        raise
 
 
 def twin_of(cls: type) -> type | None:
