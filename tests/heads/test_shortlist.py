@@ -50,6 +50,17 @@ def test_it_equals_the_whole_selection(seed, nms, postproc, max_per_img, min_bbo
     assert len(everything.answers) == len(METAS)
 
 
+def test_max_candidates_may_choose_a_weak_class_score_for_its_factor():
+    head = fcos(nms=None, nms_pre=-1, max_per_img=5, postproc=dict(fusion='none', max_candidates=5))
+    torch.manual_seed(0)
+    outputs = [[torch.randn(2, c, 12, 12).abs() * 3] for c in (3, 4)]
+    outputs.append([-outputs[0][0].amax(1, keepdim=True)])
+    head.prior_generator.strides = [(8, 8)]
+    with asking([head], Request()):
+        expected = results(head, outputs)
+    assert_identical(results(head, outputs), expected)
+
+
 def test_only_the_shortlist_is_decoded():
     head = zoo.build_twin('RetinaHead', dict(nms_pre=-1, score_thr=0))
     torch.manual_seed(0)

@@ -42,6 +42,8 @@ def is_final(kept: Detections, selected: Selected, size: int, stages: Stages) ->
     weakest = selected.scores[starts[1:][starts[1:] - starts[:-1] >= size] - 1]
     if len(weakest) == 0:
         return True
+    if selected.factors is not None and stages.max_candidates != UNLIMITED:
+        return False  # that limit ranks by score * factor, so a weaker score may push others out
     bound = fuse(weakest, None, stages.fusion)
     if stages.calibration is not None:
         bound = stages.calibration(bound)
