@@ -119,9 +119,7 @@ def run_side_by_side(names: list[str], command: list[str]) -> int:
     def run(name: str, env: dict[str, str]) -> int:
         env.update(OMP_NUM_THREADS='1')
         if name != names[0]:
-            env.update(
-                MMDET_POSTPROC_LATER_STACK='1'
-            )  # tests marked `one_stack` have had their run
+            env.update(MMDET_POSTPROC_LATER_STACK='1')  # `one_stack` tests have had their run
         if name == names[-1]:
             env.update(NUMBA_BOUNDSCHECK='1')  # so that a kernel's stray index is an error
         done = subprocess.run(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)

@@ -28,7 +28,6 @@ def obstacles(exporter: str) -> list[str]:
         return deploy_obstacles()
     if exporter == 'trace' and not torch.jit.is_tracing():
         return ['torch.export (trace with torch.jit.trace, or export to ONNX with dynamo=False)']
-    opset = vars(torch.onnx.symbolic_helper).get(
-        '_export_onnx_opset_version', 11
-    )  # 9 in torch 1.11
+    # torch 1.11 keeps the opset here, and its default is 9.
+    opset = vars(torch.onnx.symbolic_helper).get('_export_onnx_opset_version', 11)
     return ['an opset below 11'] * (is_onnx() and opset < 11)

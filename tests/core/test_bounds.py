@@ -13,7 +13,7 @@ from mmdet_postproc.core import pipeline
 from mmdet_postproc.core.candidates import Candidates
 from mmdet_postproc.core.kernels.sorting import kth_largest
 from mmdet_postproc.core.options import HeadTraits, parse
-from mmdet_postproc.core.select import Field, Outputs, scan
+from mmdet_postproc.core.select import Field, Outputs, Scanner
 
 HEAD = HeadTraits(has_factor=True, num_classes=3)
 METHODS = [
@@ -102,4 +102,4 @@ def test_a_read_by_address_is_checked_too(monkeypatch):
     options = parse({}, HeadTraits(has_factor=False))
     monkeypatch.setattr(Outputs, 'check', lambda *_: None)
     with pytest.raises(IndexError):
-        list(scan(outputs, options.selection, options.stages.fusion, images=2))
+        list(Scanner(outputs, images=2).scan(options.selection, options.stages.fusion))

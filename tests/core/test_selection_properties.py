@@ -78,12 +78,12 @@ def batches(draw):
 def scanned(scan, outputs, selection, fusion, tightness):
     """The survivors of both images. A tight device sorts, overflows and halves on small inputs."""
     if scan == 'host':
-        return list(select.scan(outputs, selection, fusion, 2))
+        return list(select.Scanner(outputs, 2).scan(selection, fusion))
     with pytest.MonkeyPatch.context() as patch, counting():
         for name, value in tightness.items():
             patch.setattr(device, name, value)
         patch.setattr(select, 'or_on_host', lambda device, fast, plain: fast())
-        return list(select.scan(outputs.mapped(OnDevice), selection, fusion, 2))
+        return list(select.Scanner(outputs.mapped(OnDevice), 2).scan(selection, fusion))
 
 
 tightnesses = st.fixed_dictionaries(

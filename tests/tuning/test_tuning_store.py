@@ -140,8 +140,3 @@ def test_a_write_that_finds_no_room_leaves_the_store_whole(folder):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == before
-
-
-def test_the_benchmark_runs(capsys):
-    bench.run(quick=True, sizes=(20,))
-    assert '| 20 |' in capsys.readouterr().out

@@ -12,7 +12,7 @@ import numpy as np
 
 from .jit import leaf
 
-_VANISHED = -89.0  # and from here down exactly 0
+_VANISHED = -89.0  # from here down a float32 sigmoid is exactly 0
 TINY = 1e-30  # below this float32 scores lose precision, so the margins do not hold
 
 

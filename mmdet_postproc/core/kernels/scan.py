@@ -2,7 +2,7 @@
 
 Logits are compared with a threshold in the layout and float type they arrive in, and it rises once
 ``limit`` candidates are in hand. Every threshold is lowered by a margin for rounding, so the result
-is a slight superset, which ``select.settle`` trims with the exact scores.
+is a slight superset, which ``select.trim`` trims with the exact scores.
 """
 
 from __future__ import annotations
@@ -220,7 +220,7 @@ def _classes_of(
 def scan_image(
     layouts: np.ndarray, addresses: np.ndarray, image: int, rule_fields: tuple, most: int, pad: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
-    """Return the fields of ``Survivors``, and the number of NaNs passed over: -1 if there were
+    """Return the arrays for ``Selected``, and the number of NaNs passed over: -1 if there were
     more than ``most`` survivors.
 
     There is a row of ``layouts`` and an address for each class map, then for each box map, then

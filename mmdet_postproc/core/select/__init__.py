@@ -1,6 +1,6 @@
 """Choosing candidates from a head's output maps: activate -> ``score_thr`` -> ``nms_pre``.
 
-``scan`` finds a slight superset without activating every logit, and ``trim`` cuts it exactly.
+A ``Scanner`` finds a slight superset without activating every logit, and ``trim`` cuts it exactly.
 The scan exists twice, in numba for the CPU and in torch for every other device.
 """
 
@@ -29,16 +29,10 @@ __all__ = [
     'Scanner',
     'Selected',
     'deliver',
-    'scan',
     'trim',
     'upload',
     'upload_all',
 ]
-
-
-def scan(outputs: Outputs, selection: Selection, fusion: Fusion, images: int) -> Iterable[Selected]:
-    """What may be selected in each of the first ``images`` images, in no particular order."""
-    return Scanner(outputs, images).scan(selection, fusion)
 
 
 class Scanner:
@@ -49,6 +43,7 @@ class Scanner:
         self._passes: dict[tuple, DeviceScan] = {}
 
     def scan(self, selection: Selection, fusion: Fusion) -> Iterable[Selected]:
+        """What may be selected in each image, in no particular order."""
         if self.outputs.cls.levels[0].device == CPU:
             return self._on_host(self.outputs, selection, fusion)
         self.outputs.check(self.images)

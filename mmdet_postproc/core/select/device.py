@@ -23,7 +23,7 @@ from torch import Tensor
 from ..candidates import MAX_CANDIDATES, log_non_finite_once
 from ..fuse import power_product
 from ..kernels.logit_thresholds import TINY, Rule
-from .exact import passes
+from .exact import least_passing, passes
 from .joined import as_flat, as_one, chained, joined, level_runs, level_sizes
 from .outputs import BLOCK, Field, Outputs, sigmoid
 from .segments import divided, download, first_of_each, first_places, ranking
@@ -113,7 +113,7 @@ class DeviceScan:
         """Count the priors that pass. The same wait brings the values of ``extremes``."""
         alive = self._passing(self.best, self.factor, rule)
         if rule.factor_floor >= 0 and self.factor is not None:
-            alive &= self.factor >= _bar(rule.factor_floor, True, rule.activated)
+            alive &= self.factor >= least_passing(rule.factor_floor, True, rule.activated)
         self.running = alive.cumsum(0, dtype=torch.int32)
         ends = self.segment_ends.tolist()
         totals = [self.running[end - 1] if end else self.running.new_zeros(()) for end in ends]
@@ -181,7 +181,7 @@ class DeviceScan:
     def _passing(self, values: Tensor, factor: Tensor | None, rule: Rule) -> Tensor:
         """Exactly which pass the class floor, and a slight superset for the fused floor."""
         if rule.fused_floor < 0:
-            return values >= _bar(rule.cls_floor, self.inclusive, rule.activated)
+            return values >= least_passing(rule.cls_floor, self.inclusive, rule.activated)
         margin = 1 - 1e-5 * max(1.0, rule.a + rule.b)
         alive = _fused(values, factor, rule) >= rule.fused_floor * margin - TINY
         return alive & ~values.isnan() if rule.a == 0 else alive  # NaN^0 is 1
@@ -313,22 +313,6 @@ def _scores(values: Tensor, rule: Rule) -> Tensor:
 def _fused(values: Tensor, factor: Tensor | None, rule: Rule) -> Tensor:
     factors = _scores(factor, rule) if rule.b and factor is not None else None
     return power_product(_scores(values, rule), factors, (rule.a, rule.b))
-
-
-@functools.lru_cache(maxsize=256)
-def _bar(floor: float, inclusive: bool, activated: bool) -> float:
-    """The least float32 whose score passes ``floor`` on the host."""
-    if floor < 0:
-        return -np.inf
-    if activated:
-        return floor if inclusive else float(np.nextafter(np.float32(floor), np.float32(np.inf)))
-    fails, reaches = -200.0, 200.0
-    while (middle := float(np.float32((fails + reaches) / 2))) not in (fails, reaches):
-        if passes(sigmoid(torch.from_numpy(np.array([middle], np.float32))), floor, inclusive):
-            reaches = middle
-        else:
-            fails = middle
-    return reaches
 
 
 def _needed(counts: np.ndarray, rule: Rule) -> np.ndarray:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
+import torch
 
 from ..candidates import log_non_finite_once
 from ..fuse import fuse
 from ..kernels.rank import top_candidates
 from ..options.settings import Fusion, Selection
+from .outputs import sigmoid
 from .selected import Selected
 
 _FAILING = np.float32(np.nan)  # it passes no threshold
@@ -17,6 +20,24 @@ _FAILING = np.float32(np.nan)  # it passes no threshold
 
 def passes(scores: Any, threshold: float, inclusive: bool) -> Any:
     return scores >= threshold if inclusive else scores > threshold
+
+
+@functools.lru_cache(maxsize=256)
+def least_passing(floor: float, inclusive: bool, activated: bool) -> float:
+    """The least float32 logit that passes ``floor``; or if ``activated``, the least score."""
+    if floor < 0:
+        return -np.inf
+    if activated:
+        return floor if inclusive else float(np.nextafter(np.float32(floor), np.float32(np.inf)))
+    if not passes(1, np.float32(floor), inclusive):
+        return np.inf
+    fails, reaches = -200.0, 200.0
+    while (middle := float(np.float32((fails + reaches) / 2))) not in (fails, reaches):
+        if passes(sigmoid(torch.from_numpy(np.array([middle], np.float32))), floor, inclusive):
+            reaches = middle
+        else:
+            fails = middle
+    return reaches
 
 
 def trim(scanned: Selected, selection: Selection, fusion: Fusion) -> np.ndarray:

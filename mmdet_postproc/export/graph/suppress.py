@@ -149,9 +149,8 @@ def _greedy(
     room = for_class(caps if len(caps) else [math.inf], labels) + zeros
     counts = torch.tensor([method.max_num]), torch.tensor([max_per_img]), room
     state = torch.where(is_in, scores, zeros), dropped(zeros, is_in), zeros - math.inf, *counts
-    final = repeat(step, state, (boxes, labels, for_class(params['iou_threshold'], labels), least))[
-        2
-    ]
+    thresholds = for_class(params['iou_threshold'], labels)
+    final = repeat(step, state, (boxes, labels, thresholds, least))[2]
     return dropped(final, final >= floor)
 
 

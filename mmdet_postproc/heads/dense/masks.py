@@ -14,6 +14,7 @@ from torch.nn.functional import interpolate
 
 from ...core.kernels.masks import TAPS, draw_masks
 from ...core.select import CPU
+from ...core.select.exact import least_passing
 from ...stack import MMDET2
 from ..tensors import to_host
 
@@ -105,7 +106,7 @@ def _drawn(logits: np.ndarray, stride: int, threshold: float, meta: Any) -> Tens
             shown = meta['ori_shape'][axis]
         axes += [table[:shown] for table in _taps(cells, stride, resized)]
     masks = np.zeros((len(logits), len(axes[0]), len(axes[2])), bool)
-    draw_masks(logits, *axes, _least_logit(threshold), masks)
+    draw_masks(logits, *axes, least_passing(threshold, inclusive=False, activated=False), masks)
     return torch.from_numpy(masks)
 
 
@@ -141,16 +142,3 @@ def _taps(cells: int, stride: int, resized: int | None) -> tuple[np.ndarray, np.
     firsts = mixed.min(0).round().astype(np.int64).clip(0, cells - 1)
     weights = np.take_along_axis(shares.T, (firsts[:, None] + np.arange(TAPS)) % TAPS, 1)
     return firsts, np.ascontiguousarray(weights)
-
-
-@functools.lru_cache(maxsize=16)
-def _least_logit(threshold: float) -> float:
-    """From where on the float32 sigmoid, which rounds to 0 and to 1, exceeds the threshold."""
-    if not 0 <= threshold < 1:
-        return -math.inf if threshold < 0 else math.inf
-    low, high = -200.0, 200.0
-    for _ in range(50):
-        middle = (low + high) / 2
-        passes = torch.tensor(middle, dtype=torch.float32, device=CPU).sigmoid() > threshold
-        low, high = (low, middle) if passes else (middle, high)
-    return high if high < 199 else math.inf

@@ -90,9 +90,8 @@ class Boxes(Family):
     traits = dict(has_factor=False, unlimited_at_zero=('max_per_img',), meaningless=('levels',))
 
     def leaves_to_stock(self, call: Call) -> bool:
-        return (
-            call.cfg is None
-        )  # the caller wants every RoI's boxes and scores, as SoftTeacher does
+        """Without a config the caller wants every RoI's boxes and scores, as SoftTeacher does."""
+        return call.cfg is None
 
     def as_batch(self, outputs: list[Any]) -> list[Any]:
         return [[output] for output in outputs]
