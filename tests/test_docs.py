@@ -50,7 +50,7 @@ def test_example(code, tmp_path, capsys):
     [
         (
             'heads.md',
-            [n.partition('.')[2] for f in FAMILIES.values() for n in (*f.heads, *f.refused)],
+            [n.rpartition('.')[2] for f in FAMILIES.values() for n in (*f.heads, *f.refused)],
         ),
         ('options.md', [*POSTPROC_KEYS, *METHODS, *(k for keys in METHODS.values() for k in keys)]),
     ],
