@@ -31,8 +31,7 @@ FRAMES = 'postproc_frames'
 def obstacles(processor: PostProcessor, cfg: Any = None) -> list[str]:
     """What keeps a head from the graph form, each with the reason."""
     family, options = processor.family, processor.options(cfg)
-    if not options.has_nms_key:
-        raise OptionError('test_cfg has no nms: give one, or nms=None to skip suppression')
+    options.require_nms_key()
     reasons = unexportable(options)
     reasons += ['masks (the graph gives only boxes, scores and labels)'] * family.carries_fields
     reasons += ['a text prompt (the graph takes only images)'] * family.takes_classes_from_prompt

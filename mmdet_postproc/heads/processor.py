@@ -17,7 +17,7 @@ from ..core.options import HeadTraits, Options, Selection, ViewPlan, cached, par
 from ..core.options.settings import Fusion
 from ..core.select import CPU, Outputs, Scanner, Selected, deliver, trim
 from ..core.select.shortlist import attempts, is_final
-from ..errors import InputError, OptionError
+from ..errors import InputError
 from . import compatibility
 from .asking import Answer, Request, asking, requests_at
 from .bases import Declarations
@@ -267,8 +267,8 @@ class PostProcessor:
         return results.repacked(kept._replace(rows=rows[kept.rows]), named, scores.device)
 
     def _run(self, answer: Answer, with_nms: bool, device: Any) -> Detections:
-        if with_nms and not answer.options.has_nms_key:
-            raise OptionError('test_cfg has no nms: give one, or nms=None to skip suppression')
+        if with_nms:
+            answer.options.require_nms_key()
         stages = answer.options.stages
         for request in requests_at(self.head):
             request.answers.append(answer)

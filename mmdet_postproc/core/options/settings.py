@@ -8,6 +8,7 @@ from typing import Any, Callable, Mapping, NamedTuple
 
 import numpy as np
 
+from ...errors import OptionError
 from ..score_map import ScoreMap
 
 #: Stands for "no limit" in every count.
@@ -134,3 +135,7 @@ class Options:
     has_nms_key: bool
     #: The keys of ``postproc`` that the config or the user's class has set.
     asked: frozenset[str]
+
+    def require_nms_key(self) -> None:
+        if not self.has_nms_key:
+            raise OptionError('test_cfg has no nms: give one, or nms=None to skip suppression')
