@@ -5,7 +5,8 @@
 
 A served config's twins are built and held against its stock heads, once for each distinct head and
 test_cfg. Dense heads, RPNs and RoI heads run their own layers, with random weights; query heads get
-generated outputs. Masks are left to the tests. It exits with 1 if any config is broken.
+generated outputs. Masks are left to the tests. Each kind of detector is also built whole, with an
+option. It exits with 1 if any config is broken.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ import numpy as np
 import torch
 from bench import row_heads, zoo
 
-from mmdet_postproc import InputError, PostProcQueryMixin, runtime
+from mmdet_postproc import InputError, OptionError, PostProcQueryMixin, runtime
 from mmdet_postproc.heads.twins import twin_of
 from mmdet_postproc.runtime.sites import Site, at
 
@@ -30,7 +31,7 @@ _METAS = [zoo.meta(120, 155)]
 _NO_SAY = ('init_cfg', 'train_cfg', 'mask_head', 'mask_roi_extractor', 'mask_thr_binary')
 
 
-def outcome(path: Path, compared: dict[str, str | None]) -> tuple[str, str]:
+def outcome(path: Path, compared: dict[str, str | None], built: set[str]) -> tuple[str, str]:
     """'served', 'refused', 'broken', 'unreadable' or 'no model'; and the reason."""
     try:
         config = zoo.Config.fromfile(str(path), import_custom_modules=False)
@@ -56,7 +57,28 @@ def outcome(path: Path, compared: dict[str, str | None]) -> tuple[str, str]:
             compared[key] = found
         if compared[key] is not None:
             return 'broken', f'{path.relative_to(zoo.PACKAGED)}: {compared[key]}'
+    kind = repr([at(config, first.head[:-1])['type'], first.cls])
+    if kind not in built:
+        try:
+            build_with_an_option(config, first)
+            built.add(kind)
+        except OptionError as error:
+            return 'broken', f'{path.relative_to(zoo.PACKAGED)}: {error}'
+        except (ImportError, OSError, RuntimeError):  # it lacks a package or a file: try the next
+            pass
     return 'served', ''
+
+
+def build_with_an_option(config: Any, site: Site) -> None:
+    """A detector hands its ``test_cfg`` to other parts too, and none may object to the option."""
+    plugin = runtime.to_plugin(config)
+    at(plugin, site.test_cfg)['postproc'] = dict(conf_thr=0.1)
+    detector = at(plugin, site.head[:-1])
+    if 'teacher_ckpt' in detector:  # which would be downloaded
+        detector['teacher_ckpt'] = None
+    if 'teacher_config' in detector:
+        detector['teacher_config'] = str(zoo.PACKAGED.parent / detector['teacher_config'])
+    zoo.REGISTRY.build(detector)
 
 
 def _for_the_cpu(part: Any) -> Any:
@@ -122,8 +144,9 @@ def _spread(outputs: Any) -> tuple:
 
 def walk(paths: Iterable[Path]) -> int:
     compared: dict[str, str | None] = {}
+    built: set[str] = set()
     with runtime.quiet():
-        outcomes = collections.Counter(outcome(path, compared) for path in paths)
+        outcomes = collections.Counter(outcome(path, compared, built) for path in paths)
     kinds = collections.Counter(kind for kind, _ in outcomes.elements())
     total = kinds['served'] + kinds['refused'] + kinds['broken']
     for kind in ('served', 'refused', 'broken'):
@@ -133,6 +156,7 @@ def walk(paths: Iterable[Path]) -> int:
                 print(f'     {count:4}  {reason}')
     print(f'mmdet cannot read {kinds["unreadable"]} more, and {kinds["no model"]} have no model.')
     print(f'{len(compared)} distinct heads were held against stock.')
+    print(f'{len(built)} kinds of detector were built whole, with an option.')
     return int(kinds['broken'] > 0)
 
 

@@ -30,8 +30,11 @@ def install() -> None:
             setattr(cls, hook, _with_checked_cfg(vars(cls)[hook]))
     LAD.__init__ = _sparing_the_teacher(LAD.__init__)
     if not MMDET2:
+        from mmdet.models.dense_heads.condinst_head import CondInstMaskHead
         from mmdet.models.test_time_augs import DetTTAModel
 
+        # It gets a copy of its box head's test_cfg, and draws the masks of that head's boxes.
+        CondInstMaskHead.test_cfg = None
         _guard_attribute(DetTTAModel, 'tta_cfg', _check_stock_tta)
 
 

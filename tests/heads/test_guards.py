@@ -2,7 +2,7 @@
 
 import pytest
 from bench import zoo
-from toy import METAS, A, fcos, only_mmdet2, scene, scores
+from toy import METAS, A, fcos, only_mmdet2, only_mmdet3, scene, scores
 
 from mmdet_postproc import OptionError
 from mmdet_postproc.heads.processor import PostProcessor
@@ -70,6 +70,16 @@ def test_the_stock_teacher_of_lad_may_share_the_config():
         zoo.REGISTRY.build(model)
     model.bbox_head.type = 'PostProcLADHead'
     assert type(zoo.REGISTRY.build(model).teacher_model.bbox_head).__name__ == 'LADHead'
+
+
+@only_mmdet3
+def test_a_mask_head_that_follows_the_boxes_may_share_the_config():
+    model = zoo.model_config('CondInstBboxHead')
+    model.test_cfg.postproc = dict(max_per_class=1)
+    with pytest.raises(OptionError, match="'PostProcCondInstBboxHead'"):
+        zoo.REGISTRY.build(model)
+    model.bbox_head.type = 'PostProcCondInstBboxHead'
+    assert PostProcessor(zoo.REGISTRY.build(model).bbox_head).options().asked == {'max_per_class'}
 
 
 @only_mmdet2
