@@ -157,7 +157,8 @@ def _pooled(
                 f'and (n,), but have {shapes}'
             )
         parts.append(part)
-    boxes, scores, labels, _, _, sources = pool(parts or [_NOTHING])
+    pooled = pool(parts or [_NOTHING])
+    boxes, scores = pooled[:2]
     check_count(len(scores))
     finite = np.isfinite(boxes).all(1) & np.isfinite(scores)
     if not finite.all():
@@ -171,7 +172,7 @@ def _pooled(
         (np.minimum(x1, x2), np.minimum(y1, y2), np.maximum(x1, x2), np.maximum(y1, y2)), 1
     )
     usable = (x1 != x2) & (y1 != y2) & (scores >= floor)
-    return Candidates(boxes, scores, labels, sources=sources).take(np.flatnonzero(usable))
+    return pooled._replace(boxes=boxes).take(np.flatnonzero(usable))
 
 
 def _is_tensor(value: Any) -> bool:

@@ -119,6 +119,15 @@ def consensus(boxes, scores, labels, weight):
     return np.array(result)
 
 
+def correct(box, shares, image_size=(np.inf, np.inf)):
+    moved = []
+    for side, (place, share) in enumerate(zip(box, shares)):
+        axis = side % 2
+        wanted = place + share * (box[axis + 2] - box[axis])
+        moved.append(np.clip(wanted, min(place, 0), max(place, image_size[axis])))
+    return moved
+
+
 def vote(box, label, boxes, scores, labels, method, min_iou):
     weights = []
     for other, score, other_label in zip(boxes, scores, labels):
@@ -171,7 +180,7 @@ def select(cls_maps, factor_maps, classes, selection, fuse, activated=False):
     return chosen
 
 
-def finish(boxes, scores, labels, stages):
+def finish(boxes, scores, labels, stages, image_size=None):
     """Boxes, scores and labels after every stage that follows fusion and ``min_bbox_size``."""
     nms, count = stages.suppression, labels.max() + 1
     params = nms.params
@@ -195,4 +204,7 @@ def finish(boxes, scores, labels, stages):
     if stages.voting:
         found = (boxes, scores, labels, *stages.voting)
         kept_boxes = [vote(box, labels[row], *found) for row, box in zip(rows, kept_boxes)]
+    if stages.box_correction is not None:
+        shares = np.resize(stages.box_correction, (count, 4))[labels[list(rows)]]
+        kept_boxes = [correct(*pair, image_size) for pair in zip(kept_boxes, shares)]
     return np.array(kept_boxes), np.array(kept_scores), labels[list(rows)]

@@ -128,10 +128,12 @@ def test_an_override_that_skips_the_plugin_fails(check):
 
 def test_classes_go_by_the_data_sets_names(check):
     text = 'model = dict(test_cfg=dict(postproc=dict(conf_thr={"default": 0.3, "2": 0.5})))'
+    text += '\nmodel["test_cfg"]["postproc"].update(box_correction={1: (-0.02, 0, 0, 0.1)})'
     status, output = check(CONFIGS / 'fcos_r50.py', text)
     assert status == 0, output
     assert "classes 'person', 'bicycle'" in output
     assert 'conf_thr 0.3 (car: 0.5)' in output
+    assert 'box_correction (0, 0, 0, 0) (bicycle: (-0.02, 0, 0, 0.1))' in output
 
 
 def test_class_names_in_another_order_fail(check):

@@ -10,6 +10,7 @@ from mmdet_postproc import InputError, demo, runtime
 from mmdet_postproc.demo import scenes
 from mmdet_postproc.tuning import Plan, tune
 from mmdet_postproc.tuning.literal import literal
+from mmdet_postproc.tuning.score.trials import changed
 
 pytestmark = pytest.mark.filterwarnings('ignore')
 MASK_RCNN = 'StandardRoIHead, masks'
@@ -86,9 +87,12 @@ def made(tmp_path_factory):
 )
 def test_tune_takes_a_stock_config_and_writes_one_that_gives_its_detections(name, made, tmp_path):
     config, checkpoint = made(name)
-    result = tune(config, checkpoint, tmp_path, PLAN, split='test', progress=False)
+    place = 'model.test_cfg' + '.rcnn' * ('RoI' in name)
+    own = {f'{place}.postproc.box_correction': (-0.2, -0.2, 0.3, 0.3)}
+    result = tune(config, checkpoint, tmp_path, PLAN, split='test', cfg_options=own, progress=False)
+    stock = changed(result.trials.start, box_correction=None)
     assert any('scores boxes' in note for note in result.notes) == ('Inst' in name or ',' in name)
-    for path, setting in ((config, result.trials.start), (tmp_path / 'tuned.py', result.test_cfg)):
+    for path, setting in ((config, stock), (tmp_path / 'tuned.py', result.test_cfg)):
         loaded = runtime.load_config(path)
         batches = runtime.Split(loaded, 'test').predict(
             runtime.build_detector(loaded, checkpoint), range(4), torch.device('cpu')

@@ -64,6 +64,7 @@ def _stages(stages: Stages, names: Sequence[str]) -> Iterator[tuple[str, str]]:
         yield 'class_groups', str(named)
     voting = stages.voting
     yield 'voting', 'none' if voting is None else f'{voting.method}, voting_iou={voting.iou:g}'
+    yield 'box_correction', _value(stages.box_correction, names)
     yield 'calibration', str(stages.calibration or 'none')
     for key, value in stages.limits._asdict().items():
         yield key, _value(value, names)
@@ -78,6 +79,8 @@ def _value(value: Any, names: Sequence[str] = ()) -> str:
             return ', '.join(f'{name}: {entry}' for name, entry in named)
         others = [f'{name}: {entry}' for name, entry in named if entry != usual]
         return usual + f' ({", ".join(others)})' * bool(others)
+    if isinstance(value, list):
+        return f'({", ".join(map(_value, value))})'
     if value is None or value in (UNLIMITED, -np.inf):
         return 'none'
     return f'{value:g}' if isinstance(value, float) else str(value)

@@ -28,13 +28,15 @@ class Candidates(NamedTuple):
     factors: np.ndarray | None = None  # (n,) float32 centerness, IoU or objectness
     sizes: np.ndarray | None = None  # (n, 2) width and height, only for another geometry
     sources: np.ndarray | None = None  # (n,) int64: the view or model that each came from
+    #: (2,) float32 width and height, in the boxes' pixels. Only ``box_correction`` reads it.
+    image_size: np.ndarray | None = None
 
     def check(self, weights: Sequence[float] | None = None) -> None:
         """Refuse what a kernel, which checks no index, could not read safely.
 
         ``weights`` must have an entry for each of the ``sources``.
         """
-        boxes, scores, labels, factors, sizes, sources = self
+        boxes, scores, labels, factors, sizes, sources, size = self
         rows = scores.shape
         fits = (
             boxes.ndim == 2
@@ -45,12 +47,13 @@ class Candidates(NamedTuple):
             and (factors is None or (factors.shape, factors.dtype) == (rows, _FLOAT))
             and (sizes is None or (sizes.shape, sizes.dtype) == ((*rows, 2), _FLOAT))
             and (sources is None or (sources.shape, sources.dtype) == (rows, _WHOLE))
+            and (size is None or (size.shape, size.dtype) == ((2,), _FLOAT))
         )
         if not fits:
             given = ((name, f) for name, f in self._asdict().items() if f is not None)
             raise InputError(
                 'boxes, scores and labels must have the shapes (n, 4), (n,) and (n,), as float32 '
-                'and int64, and any other field n rows; but there are '
+                'and int64, image_size (2,) and any other field n rows; but there are '
                 + ', '.join(f'{name} {field.shape} {field.dtype}' for name, field in given)
             )
         check_count(rows[0])
@@ -65,7 +68,8 @@ class Candidates(NamedTuple):
                 )
 
     def take(self, rows: np.ndarray) -> Candidates:
-        return Candidates._make(None if field is None else field.take(rows, 0) for field in self)
+        taken = (None if field is None else field.take(rows, 0) for field in self[:-1])
+        return Candidates._make((*taken, self.image_size))
 
 
 class Detections(NamedTuple):

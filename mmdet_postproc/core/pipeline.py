@@ -1,8 +1,8 @@
 """The order of the stages that follow decoding. Heads, TTA, the tuner and ensembles all run this.
 
 max_candidates -> fuse -> drop non-finite -> min_bbox_size -> consensus -> suppress -> vote ->
-calibration -> conf_thr -> max_per_class -> max_per_img. Voting and calibration change no ranking,
-so they run last, on the fewest boxes.
+box_correction -> calibration -> conf_thr -> max_per_class -> max_per_img. Voting, the correction
+and calibration change no ranking, so they run last, on the fewest boxes.
 """
 
 from __future__ import annotations
@@ -13,10 +13,11 @@ import numpy as np
 
 from ..errors import InputError
 from .candidates import Candidates, Detections, log_non_finite_once
+from .correct import corrected
 from .fuse import fuse
 from .kernels.limit import usable_rows
 from .options.settings import Stages
-from .suppress import rescored, suppress, voted
+from .suppress import require_upright, rescored, suppress, voted
 
 
 def run(
@@ -45,14 +46,18 @@ def run(
     rows, boxes, scores = suppress(found, stages, weights, device)
     if stages.voting is not None:
         boxes = voted(boxes, rows, found, stages.voting)
+    labels = found.labels[rows]
+    if stages.box_correction is not None:
+        require_upright(found, 'box_correction')
+        boxes = corrected(boxes, labels, stages.box_correction, candidates.image_size)
     if stages.calibration is not None:
         scores = stages.calibration(scores)
-    return Detections(boxes, scores, found.labels[rows], usable[rows])
+    return Detections(boxes, scores, labels, usable[rows])
 
 
 def _usable(candidates: Candidates, stages: Stages) -> tuple[Candidates, np.ndarray]:
     """The finite, large enough candidates with their fused scores, and their rows."""
-    boxes, scores, labels, factors, sizes, sources = candidates
+    boxes, scores, labels, factors, sizes, sources, _ = candidates
     scores = fuse(scores, factors, stages.fusion)
     min_size = -np.inf if stages.min_bbox_size is None else stages.min_bbox_size
     rows, all_finite = usable_rows(boxes, scores, boxes if sizes is None else sizes, min_size)

@@ -19,7 +19,7 @@ MAX_PAIRS = 1_000_000_000
 
 def rescored(found: Candidates, weight: float) -> np.ndarray:
     """score^(1 - weight) * support^weight."""
-    _require_upright(found, 'consensus')
+    require_upright(found, 'consensus')
     scores, budget = np.maximum(found.scores, 0), _budget()
     support = consensus.support(found.boxes, scores, found.labels, budget)
     _check(budget)
@@ -39,7 +39,7 @@ def suppress(
         by_row = np.argsort(rows)  # so that ties break as they do for the built-in methods
         rows, scores = rows[by_row], scores[by_row]
     else:
-        _require_upright(found, f'nms.type={method.type!r}')
+        require_upright(found, f'nms.type={method.type!r}')
         groups = _groups(found, stages, method)
         if method.type in ('nms', 'soft_nms'):
             rows, scores = _greedy(found, groups, method, stages)
@@ -57,7 +57,7 @@ def suppress(
 
 
 def voted(boxes: np.ndarray, rows: np.ndarray, found: Candidates, voting: Voting) -> np.ndarray:
-    _require_upright(found, f'voting={voting.method!r}')
+    require_upright(found, f'voting={voting.method!r}')
     budget, by_closeness = _budget(), voting.method == 'paa'
     boxes = vote.vote(
         boxes, rows, found.boxes, found.scores, found.labels, budget, voting.iou, by_closeness
@@ -141,7 +141,7 @@ def _matrix(
     return rows, scores[rows]
 
 
-def _require_upright(found: Candidates, option: str) -> None:
+def require_upright(found: Candidates, option: str) -> None:
     if found.boxes.shape[1] != 4:
         raise OptionError(
             f'{option} needs upright boxes of 4 numbers, and these have {found.boxes.shape[1]}. '

@@ -27,8 +27,9 @@ class Answer(NamedTuple):
 class Request:
     #: What to run in place of the head's own stages, as for one view of a test-time augmentation.
     stages: Stages | None = None
-    #: The plugin is handing its own candidates to a user's hook, which may hand them back.
-    is_handing_over: bool = False
+    #: The meta of the image whose candidates the plugin is handing to a user's hook. That may hand
+    #: them back, and on mmdet 2 without the meta.
+    handed_over: Any = None
     #: False lets the head stop at the candidates that decide its result.
     wants_all: bool = True
     #: For a box head under mmdeploy 0.x, which tells the last stage of a cascade no image size.

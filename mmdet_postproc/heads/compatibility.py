@@ -153,6 +153,7 @@ def lost_in_stock_merge(options: Options, tta_cfg: Any) -> list[str]:
         'max_per_class': len(stages.limits.max_per_class),
         'class_groups': stages.class_groups is not None,
         'extra_fields': options.extra_fields,
+        'box_correction': stages.box_correction is not None,  # a flipped view's would be mirrored
         'conf_thr': decays and np.isfinite(stages.limits.conf_thr).any(),
         'calibration': decays and stages.calibration is not None,
         'the scores of a single Soft-NMS': decays and own is not None and own.decays,

@@ -23,7 +23,7 @@ from .asking import Answer, Request, asking, requests_at
 from .bases import Declarations
 from .calls import Call, Meta
 from .dialect import BATCH, FINISH, IMAGE, PREDICT, results
-from .tensors import to_host
+from .tensors import image_size, to_host
 
 _handing_over: set[Any] = set()
 
@@ -134,7 +134,7 @@ class PostProcessor:
                 array, sizes = results.rescaled(boxes, meta, call.rescale)
                 found = Candidates(array, selected.scores, labels, selected.factors, sizes)
                 answer = Answer(found, own, True, None if call.rescale else meta)
-                kept = self._run(answer, call.with_nms, device)
+                kept = self._run(answer, meta, call.with_nms, device)
                 size, stages = selection.nms_pre, own.stages
                 if selection is options.selection or is_final(kept, selected, size, stages):
                     done[image] = self._columns(call, outputs, image, selected, own, kept)
@@ -239,7 +239,7 @@ class PostProcessor:
         fields = deliver({image: self._fields(call, outputs, image, selected, own)}, outputs)[image]
         args, kwargs = results.finish_arguments(call, image, selected, boxes, fields, outputs)
         kwargs.update(self.family.finisher_arguments(call, image))
-        with asking([self.head], Request(is_handing_over=True)):
+        with asking([self.head], Request(handed_over=call.metas[image])):
             finished = getattr(self.head, self.family.finishers[0])(*args, **kwargs)
         if hasattr(finished, 'score_factors'):  # as in an override written for stock YOLOX
             raise InputError(
@@ -260,17 +260,23 @@ class PostProcessor:
         factors = None if factors is None else to_host(factors)
         found = Candidates(array, to_host(scores), to_host(labels, torch.int64), factors, sizes)
         options = self.options(named.get('cfg'), has_factor=factors is not None)
-        ours = any(request.is_handing_over for request in requests_at(self.head))
+        handed = [r.handed_over for r in requests_at(self.head) if r.handed_over is not None]
+        ours = bool(handed)
         rows = np.arange(count) if ours else compatibility.own_selection_rows(self, found, options)
-        answer = Answer(found.take(rows), options, ours, meta if not rescale else None)
-        kept = self._run(answer, named.get('with_nms', True), scores.device)
+        meta = {**(handed[-1] if ours else {}), **(meta or {})}
+        answer = Answer(found.take(rows), options, ours, None if rescale else meta or None)
+        kept = self._run(answer, meta, named.get('with_nms', True), scores.device)
         return results.repacked(kept._replace(rows=rows[kept.rows]), named, scores.device)
 
-    def _run(self, answer: Answer, with_nms: bool, device: Any) -> Detections:
+    def _run(self, answer: Answer, meta: Meta, with_nms: bool, device: Any) -> Detections:
         if with_nms:
             answer.options.require_nms_key()
-        stages = answer.options.stages
-        for request in requests_at(self.head):
+        stages, requests = answer.options.stages, requests_at(self.head)
+        if requests or stages.box_correction is not None:
+            scale = meta.get('scale_factor', 1) if answer.unscaled is None else 1
+            size = image_size(meta.get('img_shape'), scale)
+            answer = answer._replace(candidates=answer.candidates._replace(image_size=size))
+        for request in requests:
             request.answers.append(answer)
             request.answered_by = self.head
             if request.stages is not None:

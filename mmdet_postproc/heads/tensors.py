@@ -27,7 +27,17 @@ def each_tensor(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     return function(value) if isinstance(value, Tensor) else value
 
 
-def merged_views(views: Sequence[tuple[Tensor, Tensor, Tensor]], stages: Stages) -> Detections:
-    """From the boxes, scores and labels of each view of an image."""
+def image_size(shape: Any, scale_factor: Any = 1) -> np.ndarray | None:
+    """``Candidates.image_size`` from one of a meta's shapes, for boxes divided by that factor."""
+    if shape is None:
+        return None
+    return np.array([shape[1], shape[0]], np.float32) / np.resize(np.float32(scale_factor), 2)
+
+
+def merged_views(
+    views: Sequence[tuple[Tensor, Tensor, Tensor]], stages: Stages, shape: Any = None
+) -> Detections:
+    """From the boxes, scores and labels of each view of an image of this shape."""
     parts = [Candidates(to_host(b), to_host(s), to_host(c, torch.int64)) for b, s, c in views]
-    return pipeline.run(pool(parts), stages, True, [1.0] * len(views), views[0][0].device)
+    pooled = pool(parts)._replace(image_size=image_size(shape))
+    return pipeline.run(pooled, stages, True, [1.0] * len(views), views[0][0].device)

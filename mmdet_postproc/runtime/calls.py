@@ -81,7 +81,8 @@ def head_site(config: Any) -> Site:
 def to_plugin(config: Any) -> Any:
     """A copy, of plain values, whose head is the stock head's twin and which imports the plugin.
 
-    A head that has the mixin already stays. For any other, the error says what to do.
+    mmdet's ``tta_model`` becomes the plugin's too. A head that has the mixin already stays.
+    For any other, the error says what to do.
     """
     settings, site = backend.plain(config), head_site(config)
     if not site.has_plugin:
@@ -90,6 +91,10 @@ def to_plugin(config: Any) -> Any:
     nms = functools.reduce(lambda part, key: part.get(key) or {}, (*site.test_cfg, 'nms'), settings)
     if isinstance(nms, dict) and str(nms.get('type')).startswith('mmcv.ops.'):
         nms['type'] = nms['type'].rpartition('.')[2]  # a pure-Python config's `type=nms`
+
+    views = settings.get('tta_model') or {}
+    if str(views.get('type')).rpartition('.')[2] == 'DetTTAModel':  # which refuses some options
+        views['type'] = 'PostProcTTAModel'
 
     custom = settings.get('custom_imports') or dict(allow_failed_imports=False)
     imports = imported_modules(settings)

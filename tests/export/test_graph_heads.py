@@ -18,7 +18,12 @@ from mmdet_postproc.heads.processor import PostProcessor
 pytestmark = pytest.mark.filterwarnings('ignore')
 HARD, SOFT = dict(type='nms', iou_threshold=0.5), dict(type='soft_nms', method='gaussian')
 TUNED = dict(
-    fusion='power', exponents=(1.4, 0.6), consensus=0.4, voting='score', calibration=[(0.2, 0.5)]
+    fusion='power',
+    exponents=(1.4, 0.6),
+    consensus=0.4,
+    voting='score',
+    calibration=[(0.2, 0.5)],
+    box_correction=[(-0.2, -0.1, 0.3, 0.4), (0, 0, 0, 0), (0.1, 0, -0.1, 0.2)],
 )
 OPTIONS = {
     'tuned': dict(nms=SOFT, postproc=dict(TUNED, max_candidates=150, conf_thr=0.1)),
@@ -34,6 +39,7 @@ OPTIONS = {
         nms=dict(HARD, iou_threshold=[0.3, 0.5, 0.7], metric='diou', score_threshold=0.1),
         postproc=dict(conf_thr=[0.3, 0.1, 0.2], max_per_class=3, voting='paa'),
     ),
+    'one correction': dict(postproc=dict(box_correction=(-0.2, -0.1, 0.3, 0.4))),
     'linear': dict(nms=dict(type='soft_nms', metric='ios', max_num=20, class_agnostic=True)),
     'naive': dict(nms=dict(type='soft_nms', method='naive'), max_per_img=None),
     'matrix': dict(nms=dict(type='matrix_nms')),

@@ -18,6 +18,7 @@ from mmdet_postproc.export.graph.select import Selector, levels_of
 
 pytestmark = pytest.mark.one_stack
 CLASSES = 3
+IMAGE_SIZE = np.float32([400, 4])  # some boxes of either kind cross it
 fractions = st.sampled_from([0, 0.1, 0.3, 0.5, 0.7, 1])
 seeds = st.integers(0, 2**16)
 
@@ -55,6 +56,7 @@ later_stages = optional(
     conf_thr=per_class(st.sampled_from([0, 0.11, 0.41])),
     max_per_class=per_class(st.integers(1, 9)),
     voting=st.sampled_from(['score', 'paa']),
+    box_correction=per_class(st.tuples(*[st.sampled_from([-0.5, 0, 0.1])] * 4)),
 )
 
 
@@ -76,7 +78,7 @@ def stages_of(has_factor=False, **cfg):
 
 def run(boxes, scores, labels, stages, factors=None):
     tensors = [None if a is None else torch.tensor(a) for a in (boxes, scores, labels, factors)]
-    return [part.numpy() for part in graph.run(*tensors, stages, CLASSES)]
+    return [part.numpy() for part in graph.run(*tensors, stages, CLASSES, torch.tensor(IMAGE_SIZE))]
 
 
 def assert_close(ours, theirs):
@@ -96,7 +98,7 @@ def test_suppression_limits_and_voting(seed, count, on_a_grid, nms, grouping, da
         postproc={**data.draw(later_stages), **grouping[1]},
         max_per_img=data.draw(st.sampled_from([None, 1, 12])),
     )
-    assert_close(run(*found, stages), reference.finish(*found, stages))
+    assert_close(run(*found, stages), reference.finish(*found, stages, IMAGE_SIZE))
 
 
 @settings(max_examples=30)
@@ -127,7 +129,9 @@ def test_the_stages_that_the_reference_lacks_equal_the_kernels(seed, nms, groupi
         postproc={**later, **grouping[1], **data.draw(more)},
         **data.draw(optional(min_bbox_size=st.just(40), max_per_img=st.integers(0, 9))),
     )
-    expected = pipeline.run(Candidates(boxes, scores, labels, factors), stages)
+    expected = pipeline.run(
+        Candidates(boxes, scores, labels, factors, image_size=IMAGE_SIZE), stages
+    )
     assert_close(run(boxes, scores, labels, stages, factors), expected)
 
 

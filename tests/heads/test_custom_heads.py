@@ -334,9 +334,10 @@ def test_rotated_boxes_are_handed_to_mmcv(overridden):
     assert_same(results(twin, outputs, rescale=True), results(stock, outputs, rescale=True))
     twin.test_cfg.postproc = dict(max_per_class=2)
     assert [len(result.scores) for result in results(twin, outputs)] == [6, 6]
-    twin.test_cfg.postproc = dict(consensus=0.5)
-    with pytest.raises(OptionError, match='consensus needs upright boxes'):
-        results(twin, outputs)
+    for key, value in dict(consensus=0.5, box_correction=(0.1, 0, 0, 0)).items():
+        twin.test_cfg.postproc = {key: value}
+        with pytest.raises(OptionError, match=f'{key} needs upright boxes'):
+            results(twin, outputs)
     twin.test_cfg.postproc, twin.test_cfg.nms.type = None, 'nms'
     with pytest.raises(OptionError, match="needs upright boxes.*'nms_rotated'"):
         results(twin, outputs)

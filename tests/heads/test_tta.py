@@ -75,6 +75,13 @@ def test_classes_that_suppress_each_other_do_so_across_views():
     assert scores(views, dict(nms=NMS), postproc=dict(class_groups=[[0, 1]])) == [0.9]
 
 
+@pytest.mark.parametrize('tta_cfg', [None, dict(nms=NMS), dict(nms=WBF)])
+def test_boxes_are_corrected_once_and_never_mirrored(tta_cfg):
+    views = [[((70, 10, 98, 20), 0, score, 1)] for score in (0.8, 0.9)]
+    found = merged(views, tta_cfg, postproc=dict(box_correction=(-0.25, 0, 0.5, 0.1)))
+    np.testing.assert_allclose(zoo.unpack(found).boxes, [(63, 10, 100, 21)], atol=1e-4)
+
+
 def test_views_without_detections():
     assert scores([[(A, 0, 0.01, 1)]] * 2, dict(nms=WBF)) == []
 
@@ -91,9 +98,10 @@ def test_extra_fields_survive():
 
 
 @only_mmdet3
-def test_the_stock_wrapper_never_loses_a_cap():
-    with pytest.raises(OptionError, match='would lose max_per_class.*PostProcTTAModel'):
-        merged([NEAR], dict(nms=NMS), wrapper='DetTTAModel', postproc=dict(max_per_class=7))
+@pytest.mark.parametrize('key, value', [('max_per_class', 7), ('box_correction', (0.1, 0, 0, 0))])
+def test_the_stock_wrapper_never_loses_an_option(key, value):
+    with pytest.raises(OptionError, match=f'would lose {key}.*PostProcTTAModel'):
+        merged([NEAR], dict(nms=NMS), wrapper='DetTTAModel', postproc={key: value})
 
 
 @only_mmdet3

@@ -281,6 +281,7 @@ def test_names_come_from_the_config_and_must_agree(config, again, tmp_path):
     assert result.before.max_per_class[:3] == [None, 1, None]
     assert "'red square'" in (again / 'tuned.py').read_text().partition('test_cfg=')[2]
     assert any('without test-time augmentation' in note for note in result.notes)
+    assert runtime.load_config(again / 'tuned.py').tta_model.type == 'PostProcTTAModel'
 
     backwards = toy.CLASSES[::-1]
     with pytest.raises(InputError, match='is class 0 in class_names'):
@@ -488,6 +489,7 @@ def test_a_head_that_selects_by_fused_score(assets, tmp_path, monkeypatch):
     config, checkpoint = f'configs/{runtime.NAME}/yolox_nano_coco.py', 'weights/yolox_nano_coco.pth'
     result = tune(config, checkpoint, tmp_path, QUICK, progress=False)
     setting = changed(result.test_cfg, dict(type='wbf'), consensus=0.5, max_candidates=200)
+    setting = changed(setting, box_correction=(-0.1, -0.1, 0.2, 0.2))
     settings = runtime.plain(runtime.load_config(tmp_path / 'tuned.py'))
     (tmp_path / 'other.py').write_text(whole_config(settings, ('model', 'test_cfg'), setting))
     other = runtime.load_config(tmp_path / 'other.py')

@@ -76,11 +76,13 @@ def test_each_array_is_checked(folder):
     path = folder / '000001.npz'
     with np.load(path, allow_pickle=False) as archive:
         arrays = dict(archive)
-    cases = [{key: array for key, array in arrays.items() if key != name} for name in arrays]
+    needed = arrays.keys() - {'image_sizes'}
+    cases = [{key: array for key, array in arrays.items() if key != name} for name in needed]
     for name, array in arrays.items():
         cases += [{**arrays, name: bad} for bad in (array[1:], array[None], array.astype(object))]
     for name in ('labels', 'truth_labels', 'truth_kinds', 'reach', 'counts', 'truth_counts'):
         cases += [{**arrays, name: np.full_like(arrays[name], bad)} for bad in (-1, 99, 2**62)]
+    cases += [{**arrays, 'image_sizes': arrays['image_sizes'] * bad} for bad in (-1, np.nan)]
     for case in cases:
         np.savez(path, **case)
         with pytest.raises(InputError, match=r'damaged at .*000001\.npz'):

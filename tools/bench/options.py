@@ -34,6 +34,7 @@ _CASES: dict[str, tuple[Any, dict[str, Any]]] = {
     'wbf': (dict(type='wbf'), {}),
     **{f'voting={kind}': (_HARD, dict(voting=kind)) for kind in ('score', 'paa')},
     'consensus': (_HARD, dict(consensus=0.5)),
+    'box_correction per class': (_HARD, dict(box_correction=[(-0.02, -0.01, 0, 0.01)] * 80)),
     'conf_thr, max_per_class': (_HARD, dict(conf_thr=0.1, max_per_class=2)),
     'sqrt, both on fused': (_HARD, dict(fusion='sqrt', threshold_on='fused', topk_on='fused')),
     'power': (_HARD, dict(fusion='power', exponents=(1.4, 0.6))),
@@ -64,7 +65,8 @@ def _slow_answer(twin: Any, outputs: Any, metas: Any) -> zoo.Result:
     with other_scan(), asking([twin], Request()) as request:
         found = zoo.unpack(zoo.predict(twin, outputs, metas, with_nms=False)[0])
     reference = runpy.run_path(str(Path(__file__).parents[2] / 'tests' / 'reference.py'))
-    return zoo.Result(*reference['finish'](*found, request.answers[0].options.stages))
+    candidates, options, *_ = request.answers[0]
+    return zoo.Result(*reference['finish'](*found, options.stages, candidates.image_size))
 
 
 def options(setup: Setup) -> None:

@@ -55,6 +55,7 @@ def generated_image(rng: np.random.Generator, classes: int, count: int, order: i
         (0.05 + 0.95 * clarity[near] * fit * rng.uniform(0.6, 1, count)).astype(np.float32),
         np.where(rng.random(count) < 0.95, labels[near], (labels[near] + 1) % classes),
         (fit * rng.uniform(0.7, 1, count)).astype(np.float32),
+        image_size=np.full(2, 640, np.float32),
     )
     truth = Truth(np.hstack((corners, sizes))[:objects], labels[:objects], kinds)
     return Image(found, truth, np.full(objects, SELECTED), order)

@@ -8,6 +8,7 @@ from typing import Any, Mapping
 
 import numpy as np
 
+from ..correct import MOST_SHARE
 from ..registry import BUILT_IN_FUSIONS, FUSIONS
 from . import values
 from .nms import parse_nms
@@ -27,7 +28,7 @@ from .values import refuse
 CFG_KEYS = ('score_thr', 'nms_pre', 'min_bbox_size', 'nms', 'max_per_img', 'postproc', 'tta_cfg')
 #: The keys of ``postproc`` that apply to boxes from anywhere, such as merged views.
 BOX_KEYS = (
-    *('calibration', 'conf_thr', 'max_per_class'),
+    *('box_correction', 'calibration', 'conf_thr', 'max_per_class'),
     *('class_groups', 'voting', 'voting_iou', 'class_names'),
 )
 POSTPROC_KEYS = (
@@ -73,6 +74,8 @@ def parse_stages(cfg: Mapping[str, Any], head: HeadTraits, key: str) -> Stages:
     thresholds = suppression.params.get('iou_threshold') if suppression else None
     by_label = groups is not None or len(limits.max_per_class) or len(limits.conf_thr) > 1
     by_label = by_label or (isinstance(thresholds, np.ndarray) and thresholds.size > 1)
+    correction = _box_correction(f'{own_key}.box_correction', own.get('box_correction'), classes)
+    by_label = by_label or (correction is not None and len(correction) > 1)
     return Stages(
         fusion=_fusion(own_key, own, head),
         min_bbox_size=_min_size(f'{key}.min_bbox_size', cfg.get('min_bbox_size'), head),
@@ -81,6 +84,7 @@ def parse_stages(cfg: Mapping[str, Any], head: HeadTraits, key: str) -> Stages:
         suppression=suppression,
         class_groups=groups,
         voting=_voting(own_key, own, head),
+        box_correction=correction,
         limits=limits,
         label_bound=classes.count(own_key, own) if by_label else None,
         calibration=values.score_map(f'{own_key}.calibration', own.get('calibration')),
@@ -173,6 +177,19 @@ def _voting(key: str, own: Mapping[str, Any], head: HeadTraits) -> Voting | None
     if iou is not None:
         refuse(f'{key}.voting_iou', iou, f'it needs voting, one of {", ".join(VOTING_IOU)}')
     return None
+
+
+def _box_correction(key: str, value: Any, classes: Classes) -> np.ndarray | None:
+    def sides(name: str, given: Any) -> list[float]:
+        if not (values.is_sequence(given) and len(given) == 4):
+            refuse(name, given, 'give four shares of the width and height, for x1, y1, x2 and y2')
+        return [values.number(name, share, -MOST_SHARE, MOST_SHARE) for share in given]
+
+    if value is None:
+        return None
+    is_for_all = values.is_sequence(value) and not any(map(values.is_sequence, value))
+    rows = [sides(key, value)] if is_for_all else classes.table(key, value, sides, [0.0] * 4)
+    return np.array(rows, np.float32) if np.any(rows) else None
 
 
 def _limits(

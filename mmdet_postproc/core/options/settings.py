@@ -110,6 +110,8 @@ class Stages:
     #: The group of each class, or None where each class is its own.
     class_groups: np.ndarray | None = None
     voting: Voting | None = None
+    #: float32 shares of width and height to add to x1, y1, x2, y2: a row a class, or one for all.
+    box_correction: np.ndarray | None = None
     limits: Limits = field(default_factory=Limits)
     #: Labels must be below this, because some table is indexed by them. None where none is.
     label_bound: int | None = None

@@ -28,7 +28,7 @@ def plan_views(configs: tuple[Any, Any], head: HeadTraits, key: str = 'tta_cfg')
     tta_own = values.section(f'{key}.postproc', tta_cfg.get('postproc'))
     values.known_keys(f'{key}.postproc', tta_own, BOX_KEYS)
     head_own = values.section('test_cfg.postproc', test_cfg.get('postproc'))
-    own = replace(parse_stages(test_cfg, head, 'test_cfg'), calibration=None)
+    own = replace(parse_stages(test_cfg, head, 'test_cfg'), box_correction=None, calibration=None)
     first = own.suppression
 
     # mmdet 2 has no wrapper to ask for, so a twin without options must merge as its stock head.

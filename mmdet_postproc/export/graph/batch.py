@@ -46,6 +46,10 @@ def _joined(levels: Sequence[Sequence[Any]]) -> list[Any]:
     return [None if parts[0] is None else torch.cat(parts) for parts in zip(*levels)]
 
 
+def _row_of(image: Tensor, rows: Tensor | None) -> Any:
+    return None if rows is None else rows[image % count(rows)]
+
+
 def detect(processor: PostProcessor, call: Call, outputs: Outputs, frames: Frames) -> Padded:
     """The sizes of the images are those in ``frames``, and not those in ``call.metas``."""
     family = processor.family
@@ -72,7 +76,7 @@ def detect(processor: PostProcessor, call: Call, outputs: Outputs, frames: Frame
     classes = len(levels) if by_level else levels[0].cls.channels
 
     def one_image(levels: list[Level], priors: list[Any], frames: Frames, image: Tensor) -> Any:
-        size, scale = (None if rows is None else rows[image % count(rows)] for rows in frames)
+        size, scale = (_row_of(image, rows) for rows in frames)
 
         def decode(picks: Sequence[Tensor]) -> list[Tensor]:
             return [part[:-1] for part in recorded(*_joined((picks, spares)), size)]
@@ -91,7 +95,8 @@ def detect(processor: PostProcessor, call: Call, outputs: Outputs, frames: Frame
         if scale is not None:  # rounded as the installed mmdet does
             boxes = boxes / scale.repeat(2) if MMDET2 else boxes * (1 / scale).repeat(2)
         factors, labels = decoded[0] if decoded else factors, picks[2] if by_level else labels
-        return pipeline.run(boxes, scores, labels, factors, options.stages, classes)
+        extent = torch.stack((size[1], size[0])) / (1 if scale is None else scale)
+        return pipeline.run(boxes, scores, labels, factors, options.stages, classes, extent)
 
     return _each_image(one_image, (levels, priors, frames), options.stages.limits.max_per_img)
 

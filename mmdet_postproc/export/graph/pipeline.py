@@ -32,8 +32,12 @@ def run(
     factors: Tensor | None,
     stages: Stages,
     classes: int,
+    image_size: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The boxes, scores and labels of the detections, by falling score."""
+    """The boxes, scores and labels of the detections, by falling score.
+
+    ``image_size`` is width and height, in the boxes' pixels.
+    """
     if stages.max_candidates != UNLIMITED:
         strength = scores if factors is None else scores * factors
         rows = best_in_order(dropped(strength, is_finite(strength)), stages.max_candidates)
@@ -57,6 +61,8 @@ def run(
     else:
         boxes = voted(with_spare(kept), boxes, scores, labels, stages.voting)[:-1]
     final, labels = take(kept, final, labels)
+    if stages.box_correction is not None:
+        boxes = _corrected(boxes, labels, stages.box_correction, image_size)
     return boxes, _calibrated(final, stages.calibration) if stages.calibration else final, labels
 
 
@@ -81,6 +87,13 @@ def _rank_in_class(labels: Tensor) -> Tensor:
     is_first = in_order != torch.cat((torch.tensor([-1.0]), in_order[:-1]))
     starts = true_rows(is_first).index_select(0, is_first.long().cumsum(0) - 1)
     return labels.scatter(0, order, (torch.arange(count(order)) - starts).float())[:-1]
+
+
+def _corrected(boxes: Tensor, labels: Tensor, shares: np.ndarray, image_size: Tensor) -> Tensor:
+    boxes, labels = with_spare(boxes), with_spare(labels)
+    moved = boxes + for_class(shares, labels) * (boxes[:, 2:] - boxes[:, :2]).repeat(1, 2)
+    moved = torch.max(moved, boxes.clamp(max=0))
+    return torch.min(moved, torch.max(boxes, image_size.repeat(2)))[:-1]
 
 
 def _calibrated(scores: Tensor, mapping: ScoreMap) -> Tensor:

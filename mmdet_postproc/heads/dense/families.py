@@ -272,7 +272,10 @@ class RPN(WithoutFactor):
         has_tta_cfg=False,
         cfg_defaults=(('score_thr', -1),),
         unlimited_at_zero=('nms_pre',),
-        meaningless=('max_per_class', 'class_groups', 'multi_label', 'class_names'),
+        meaningless=(
+            *('max_per_class', 'class_groups', 'multi_label', 'class_names'),
+            'box_correction',  # the RoI head regresses each proposal anew
+        ),
     )
 
     def batches(self, call: Call) -> Sequence[Call]:

@@ -4,6 +4,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from ...core.options import ViewPlan
@@ -78,7 +79,10 @@ class Trident(RoI):
         if self.head.test_branch_idx != -1 and (MMDET2 or not self.head.training):
             return None
         processor = PostProcessor(self.worker())
-        return processor.view_plan(dict(nms=processor.cfg().get('nms')), 'test_cfg')
+        each, merged = processor.view_plan(dict(nms=processor.cfg().get('nms')), 'test_cfg')
+        # No branch is flipped, and only a branch's call tells the image's size.
+        each = replace(each, box_correction=merged.box_correction)
+        return ViewPlan(each, replace(merged, box_correction=None))
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
         plan = self._plan()

@@ -57,7 +57,7 @@ def _merged(processor: PostProcessor, predict: Any, feats: Any, metas: Any, resc
     plan = processor.view_plan(processor.cfg().get('tta_cfg'), 'test_cfg.tta_cfg')
     with asking([processor.head], Request(plan.each)):
         views = list(map(predict, feats, metas))
-    kept = merged_views(views, plan.merged)
+    kept = merged_views(views, plan.merged, metas[0][0].get('ori_shape'))
     if not rescale:
         kept = kept._replace(boxes=kept.boxes * np.asarray(metas[0][0]['scale_factor'], np.float32))
     return packed(kept, True, views[0][0].device)

@@ -67,7 +67,8 @@ class PostProcTTAModel(DetTTAModel):
             (self._unflipped(own, sample.metainfo), own.scores, own.labels)
             for sample, own in zip(data_samples, found)
         ]
-        kept, pooled = merged_views(views, self.plan().merged), InstanceData.cat(found)
+        kept = merged_views(views, self.plan().merged, data_samples[0].get('ori_shape'))
+        pooled = InstanceData.cat(found)
         data_samples[0].pred_instances = repacked(kept, dict(results=pooled), pooled.scores.device)
         return data_samples[0]
 

@@ -132,7 +132,8 @@ def _in_original_pixels(answer: Answer) -> Candidates:
             'this detector applies min_bbox_size and nms.offset before it rescales its boxes, '
             'which tune cannot follow: leave them at 0'
         )
-    return found._replace(boxes=found.boxes / _scale(answer))
+    size = None if found.image_size is None else found.image_size / _scale(answer)[:2]
+    return found._replace(boxes=found.boxes / _scale(answer), image_size=size)
 
 
 def _table(boxes: np.ndarray, scores: np.ndarray, labels: np.ndarray) -> np.ndarray:

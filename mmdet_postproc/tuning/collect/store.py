@@ -74,6 +74,9 @@ class Store(Shards):
             parts = [getattr(found, name) for found in candidates]
             if parts[0] is not None:
                 arrays[name] = np.concatenate(parts)
+        sizes = [found.image_size for found in candidates if found.image_size is not None]
+        if len(sizes) == len(candidates):
+            arrays['image_sizes'] = np.stack(sizes)
         arrays.update((f'truth_{name}', field) for name, field in truth._asdict().items())
         with atomic_write(self._path(shard)) as file:
             np.savez(file, **arrays)
@@ -137,9 +140,13 @@ class Store(Shards):
         )
         if ((truth.labels == ANY_CLASS) & (truth.kinds == OBJECT)).any():
             raise ValueError('an object has no class')
+        found = [Candidates(*(f[a:b] for f in fields)) for a, b in zip(bounds, bounds[1:])]
+        if 'image_sizes' in arrays:
+            sizes = take('image_sizes', np.float32, len(images), 2, within=(0, np.inf))
+            found = [each._replace(image_size=size) for each, size in zip(found, sizes)]
         return Shard(
             images.start,
-            [Candidates(*(f[a:b] for f in fields)) for a, b in zip(bounds, bounds[1:])],
+            found,
             truth,
             truth_starts,
             take('reach', np.int64, annotations, within=(UNSEEN, SELECTED)),

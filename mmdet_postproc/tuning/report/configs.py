@@ -8,7 +8,7 @@ from typing import Any
 from ..literal import Labelled, literal
 from ..score.trials import Setting, changed
 
-_TABLES = ('conf_thr', 'max_per_class')
+_TABLES = ('box_correction', 'conf_thr', 'max_per_class')
 
 
 def whole_config(settings: Mapping[str, Any], place: Sequence[str], test_cfg: Setting) -> str:

@@ -120,6 +120,9 @@ def _stages(trials: Trials, stages: Stages) -> Iterator[tuple[str, str]]:
     if stages.voting is not None:
         method, iou = stages.voting
         yield 'voting', 'PAA box voting' if method == 'paa' else f'box voting from IoU {iou:g}'
+    if stages.box_correction is not None:
+        most = abs(stages.box_correction).max()
+        yield 'box_correction', f'sides of boxes moved by up to {most:.1%}, to fit your labels'
     if stages.calibration is not None:
         yield 'calibration', f'a calibration of {len(stages.calibration.old) - 2} points'
     conf_thr, caps, _ = stages.limits

@@ -27,20 +27,27 @@ def _overlap(boxes: np.ndarray, row: int, truth: np.ndarray, other: int, crowd: 
 
 
 @kernel
-def covered(
+def first_cover(
     boxes: np.ndarray, labels: np.ndarray, truth: np.ndarray, truth_labels: np.ndarray, iou: float
 ) -> np.ndarray:
-    """For each annotation of one image, whether any box of its class reaches ``iou``."""
-    result = np.zeros(len(truth), np.bool_)
+    """For each annotation of one image, the first box of its class that reaches ``iou``, or -1."""
+    result = np.empty(len(truth), np.int64)
     for other in range(len(truth)):
+        result[other] = -1
         for row in range(len(boxes)):
             if (
                 labels[row] == truth_labels[other]
                 and _overlap(boxes, row, truth, other, False) >= iou
             ):
-                result[other] = True
+                result[other] = row
                 break
     return result
+
+
+def covered(
+    boxes: np.ndarray, labels: np.ndarray, truth: np.ndarray, truth_labels: np.ndarray, iou: float
+) -> np.ndarray:
+    return first_cover(boxes, labels, truth, truth_labels, iou) >= 0
 
 
 @kernel

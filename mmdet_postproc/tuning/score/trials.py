@@ -13,6 +13,7 @@ from ...core import pipeline
 from ...core.candidates import Candidates, Detections
 from ...core.options import HeadTraits, Options, Stages, parse, values
 from ...core.options.settings import UNLIMITED, Fusion
+from ...errors import InputError
 from ...runtime.common import CROWD, OBJECT
 from ..collect.shards import Shard, Shards
 from . import kernels
@@ -22,6 +23,10 @@ from .kernels import OBJECTS
 #: A ``test_cfg`` in plain values.
 Setting = Dict[str, Any]
 
+NO_IMAGE_SIZES = (
+    "the store lacks the images' sizes. Delete it to collect them, unless the head is of mmdet 2 "
+    'and selects its candidates by itself, which hides them'
+)
 # On COCO images with 50,000 candidates each, the best 1,000 give the same mAP as all of them.
 _ENOUGH_CANDIDATES = 1000
 _ENOUGH_FOR_AN_OBJECT, _ENOUGH_FOR_A_DETECTION = 15, 4
@@ -88,11 +93,14 @@ class Trials:
         self.class_names = store.manifest.class_names
         self.images, self.classes = store.manifest.images, len(self.class_names)
         parts, candidates = [], 0
+        #: Without them, it cannot be told where the border stops a corrected box.
+        self.has_image_sizes = True
         for shard in store:
             is_object = shard.truth.kinds == OBJECT
             images = shard.first + _owners(shard.truth_starts)
             parts.append((images[is_object], shard.truth.labels[is_object], shard.order))
             candidates += sum(len(found.scores) for found in shard.candidates)
+            self.has_image_sizes &= all(found.image_size is not None for found in shard.candidates)
         self.object_images, self.object_labels, self.order = map(np.concatenate, zip(*parts))
         self.traits = traits._replace(
             has_factor=shard.candidates[0].factors is not None, num_classes=self.classes
@@ -129,7 +137,17 @@ class Trials:
         refuses = selects_by_fusion(own) and options.stages.fusion != own.stages.fusion
         if refuses or options.selection != own.selection:
             values.refuse('test_cfg', setting, 'it selects other candidates than the store holds')
+        if options.stages.box_correction is not None and not self.has_image_sizes:
+            raise InputError(f'tune cannot follow box_correction: {NO_IMAGE_SIZES}')
         return options.stages
+
+    def with_tables(self, setting: Setting, **tables: Sequence[Any]) -> Setting:
+        """A value for each class comes with the names, so that ``check`` can tell a wrong order."""
+        short = {key: own[0] if len(set(own)) == 1 else list(own) for key, own in tables.items()}
+        names = values.section('postproc', setting.get('postproc')).get('class_names')
+        if any(isinstance(own, list) for own in short.values()) and names is None:
+            short['class_names'] = list(self.class_names)
+        return changed(setting, **short)
 
     def shards(self, *stages: Stages) -> Shards:
         """The store, or a smaller one that gives the same detections under these stages."""
@@ -163,10 +181,7 @@ class Trials:
         later = [replace(each, fusion=Fusion(), consensus=0.0) for each in stages]
         parts: list[list[Outcome]] = [[] for _ in settings]
         for shard in self.shards(*stages):
-            ready = [
-                Candidates(*pipeline.run(found, stages[0], with_nms=False)[:3])
-                for found in shard.candidates
-            ]
+            ready = [_before_suppression(found, stages[0]) for found in shard.candidates]
             for own, each in zip(parts, later):
                 own.append(self.match(shard, [pipeline.run(f, each) for f in ready], coco)[0])
         for _ in settings:
@@ -218,6 +233,11 @@ class Trials:
         counts = counts.reshape(-1, self.classes, 4)[:0:-1].cumsum(0)[::-1]
         counts[..., OBJECTS] = self.objects(weights)
         return counts
+
+
+def _before_suppression(found: Candidates, stages: Stages) -> Candidates:
+    boxes, scores, labels, _ = pipeline.run(found, stages, with_nms=False)
+    return Candidates(boxes, scores, labels, image_size=found.image_size)
 
 
 def _owners(starts: np.ndarray) -> np.ndarray:

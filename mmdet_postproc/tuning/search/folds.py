@@ -27,6 +27,14 @@ def require_enough(images_with_objects: int, folds: int) -> None:
         )
 
 
+def distinct(fits: Fits) -> Iterator[tuple[Setting, list[int]]]:
+    """Each setting once, with the fits that have it."""
+    for index, setting in enumerate(fits):
+        users = [fit for fit, other in enumerate(fits) if other == setting]
+        if users[0] == index:
+            yield setting, users
+
+
 class Folds:
     """The images, dealt into folds. A search makes a *fit* without each, and a last one on all."""
 
@@ -53,11 +61,9 @@ class Folds:
         return [setting] * len(self.training)
 
     def each_distinct(self, fits: Fits) -> Iterator[tuple[Setting, Outcome, list[int]]]:
-        """Each setting once, with its outcome on all images and the fits that have it."""
-        for index, setting in enumerate(fits):
-            users = [fit for fit, other in enumerate(fits) if other == setting]
-            if users[0] == index:
-                yield setting, self._trials.outcome(setting), users
+        """``distinct``, with each setting's outcome on all images."""
+        for setting, users in distinct(fits):
+            yield setting, self._trials.outcome(setting), users
 
     def held_out(self, fits: Fits, coco: bool = False) -> Outcome:
         """Each image under the setting of the fit that did not see it."""

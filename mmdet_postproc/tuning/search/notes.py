@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..score.trials import selects_by_fusion
+from ..score.trials import NO_IMAGE_SIZES, selects_by_fusion
 from .grid import keeps_method
 from .result import Result
 
@@ -23,6 +23,8 @@ def notes(result: Result) -> Iterator[str]:
             f"The grid's cells were scored on {result.grid.images:,} random images, which is "
             'enough to choose among them. All other figures are of all images.'
         )
+    if is_map and not (trials.has_image_sizes or trials.finished):
+        yield f'No box_correction was tried: {NO_IMAGE_SIZES}.'
     if is_map and selects_by_fusion(trials.options):
         yield 'The fusion stays as it is, because this head selects candidates by fused score.'
     if not (is_map or keeps_method(trials) or trials.options.stages.suppression is None):

@@ -12,6 +12,7 @@ from ..score.precision_target import RecallAtPrecision
 from ..score.trials import Setting, Trials, changed
 from . import calibrate
 from .contest import Entry, gain, winner
+from .correct import corrected
 from .folds import Fits, Folds
 from .grid import search_grid
 from .methods import expected_settings, search_methods
@@ -32,15 +33,18 @@ _TITLES = {
     'own': 'thresholds by class, each on its own',
     'caps': 'with max_per_class',
     'refined': 'after climbing from it',
+    'corrected': 'the winner, with corrected boxes',
     'calibrated': 'the winner, calibrated',
 }
-#: About how often the images are run besides the grid, for thresholds and for a calibration.
-_THRESHOLD_PASSES, _CALIBRATION_PASSES = 20, 10
+#: About how often the images are run besides the grid, for each kind of step.
+_THRESHOLD_PASSES, _CALIBRATION_PASSES, _CORRECTION_PASSES = 20, 10, 5
 
 
 def expected_passes(trials: Trials, plan: Plan) -> int:
     """About how often ``search`` will call ``trials.after_pass``."""
-    grid = expected_settings(trials, plan) if plan.objective == 'map' else len(plan.nms_iou)
+    grid = len(plan.nms_iou)
+    if plan.objective == 'map':
+        grid = expected_settings(trials, plan) + _CORRECTION_PASSES * trials.has_image_sizes
     return grid + _THRESHOLD_PASSES + _CALIBRATION_PASSES * plan.calibrates(trials.finished)
 
 
@@ -52,15 +56,18 @@ def search(trials: Trials, plan: Plan | None = None) -> Result:
     if plan.objective == 'map':
         grid, steps = search_methods(trials, objective, plan, folds)
         contest = _Contest(trials, objective, folds, dict(start=folds.fixed(trials.start)), steps)
+        keeps_scores = contest.best.name == 'start'
+        if trials.has_image_sizes:
+            contest.challenge('corrected', corrected(trials, folds, contest.best.fits))
     else:
         objectives = _threshold_objectives(trials, plan, trials.base)
         grid, cells = search_grid(trials, objectives[0], plan, folds)
         contest = _threshold_contest(trials, plan, folds, objectives, 'grid', cells)
+        keeps_scores = False
 
     calibration = operating_point = None
-    if plan.calibrates(trials.finished) and not _would_hide_boxes(
-        trials, plan, folds, contest.best
-    ):
+    calibrates = plan.calibrates(trials.finished)
+    if calibrates and not (keeps_scores and _would_hide_boxes(trials, plan, folds)):
         contest.replace_winner('calibrated', calibrate.calibrated(trials, folds, contest.best.fits))
         calibration = calibrate.measured(trials, folds, contest.chosen.fits)
     if plan.objective == 'map':
@@ -111,6 +118,11 @@ class _Contest:
     def _entry(self, name: str, fits: Fits) -> Entry:
         return Entry(self._trials, self._objective, self._folds, name, fits)
 
+    def challenge(self, name: str, fits: Fits) -> None:
+        """Add a step that builds on the winner, and takes its place if it is clearly better."""
+        self._entries.append(self._entry(name, fits))
+        self.best = self.chosen = winner([self.best, self._entries[-1]])
+
     def replace_winner(self, name: str, fits: Fits) -> None:
         self.chosen = self._entry(name, fits)
         self._entries.append(self.chosen)
@@ -132,9 +144,9 @@ class _Contest:
         )
 
 
-def _would_hide_boxes(trials: Trials, plan: Plan, folds: Folds, best: Entry) -> bool:
-    """Whether a search for mAP kept the start, and calibrating that would do worse at 0.3."""
-    if plan.objective != 'map' or best.name != 'start' or plan.calibrate:
+def _would_hide_boxes(trials: Trials, plan: Plan, folds: Folds) -> bool:
+    """Whether calibrating the start's scores, unasked, would do worse at 0.3."""
+    if plan.calibrate:
         return False
     judged, seen = trials.outcome(changed(trials.start, conf_thr=None)).judged(), folds.training[-1]
     before, after = (calibrate.usual_f1(trials, judged, seen, flag) for flag in (False, True))

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 
-from ...core.options import values
 from ...core.options.settings import UNLIMITED
 from ..plan import REFINEMENTS, Plan
 from ..score.objectives import ByCounts
@@ -50,11 +48,11 @@ def refinements(
     thresholds = [single] * trials.classes
     if not isinstance(ranked.objective, RecallAtPrecision):
         thresholds = ranked.break_even(single)
-        yield 'per-class', _with_tables(trials, base, conf_thr=thresholds)
+        yield 'per-class', trials.with_tables(base, conf_thr=thresholds)
     # Counted on all images, so that the folds try out the classes that the last fit will free.
     free = trials.objects() >= (0 if plan.each_class else plan.min_objects)
     thresholds = ranked.best_per_class(thresholds, [UNLIMITED] * trials.classes, free)
-    setting = _with_tables(trials, base, conf_thr=thresholds)
+    setting = trials.with_tables(base, conf_thr=thresholds)
     yield 'own', setting
     if 'caps' not in wanted:
         return
@@ -65,14 +63,5 @@ def refinements(
         own = trials.options.stages.limits.max_per_class
         caps = np.minimum(caps, own).tolist() if len(own) else caps
         limits = [-1 if cap == UNLIMITED else cap for cap in caps]
-        setting = _with_tables(trials, base, conf_thr=thresholds, max_per_class=limits)
+        setting = trials.with_tables(base, conf_thr=thresholds, max_per_class=limits)
     yield 'caps', setting
-
-
-def _with_tables(trials: Trials, base: Setting, **tables: Sequence[Any]) -> Setting:
-    """A value for each class comes with the names, so that ``check`` can tell a wrong order."""
-    short = {key: own[0] if len(set(own)) == 1 else list(own) for key, own in tables.items()}
-    has_names = values.section('postproc', base.get('postproc')).get('class_names') is not None
-    if any(isinstance(own, list) for own in short.values()) and not has_names:
-        short['class_names'] = list(trials.class_names)
-    return changed(base, **short)
