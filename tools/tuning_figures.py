@@ -24,7 +24,7 @@ from mmdet_postproc.tuning.score.trials import Setting, changed
 from mmdet_postproc.tuning.search.calibrate import LEAST_SCORE
 
 COCO = {'YOLOX-Nano': 'yolox_nano_coco', 'YOLOX as ATSS': 'yolox_nano_as_atss_coco'}
-BCCD = {'FCOS': 'fcos_r18_bccd', 'ATSS': 'atss_r18_bccd'}
+BCCD = {'FCOS': 'fcos_r18_bccd', 'ATSS': 'atss_r18_bccd', 'Faster R-CNN': 'faster_rcnn_r18_bccd'}
 PRECISE = 'recall-at-precision'
 
 
@@ -59,6 +59,11 @@ def f1(trials: Trials, setting: Setting) -> float:
     return 100 * float(F1().merit(counts(trials, setting)))
 
 
+def mean_ap(trials: Trials, setting: Setting) -> float:
+    outcome = trials.outcome(setting, coco=True)
+    return 100 * MeanAP().scorer(trials, outcome)(np.ones(trials.images))[0]
+
+
 def step_scores(result: Result, new: Trials) -> list[float]:
     steps = {step.name: step.test_cfg for step in result.steps}
     settings = [steps[name] for name in ('fixed', 'grid', 'single', 'per-class', 'own')]
@@ -75,15 +80,18 @@ def promise_scores(result: Result, new: Trials) -> list[float]:
 
 
 def map_scores(result: Result, new: Trials) -> list[float]:
-    """Stock and tuned: mAP, F1 at 0.3 and the calibration error. Last, the operating point's F1."""
+    """Stock and tuned: mAP, F1 at 0.3 and the calibration error.
+
+    Then the operating point's F1, and the tuned mAP without ``box_correction``.
+    """
     assert result.operating_point is not None
     sides = []
     for setting in (new.start, result.test_cfg):
-        mean_ap = MeanAP().scorer(new, new.outcome(setting, coco=True))(np.ones(new.images))[0]
         judged = new.outcome(changed(setting, conf_thr=LEAST_SCORE)).judged()
         error = calibration.reliability(judged.scores, judged.ious > 0).error
-        sides.append((100 * mean_ap, f1(new, changed(setting, conf_thr=0.3)), error))
-    return [*np.ravel(sides, 'F'), f1(new, result.operating_point.test_cfg)]
+        sides.append((mean_ap(new, setting), f1(new, changed(setting, conf_thr=0.3)), error))
+    uncorrected = mean_ap(new, changed(result.test_cfg, box_correction=None))
+    return [*np.ravel(sides, 'F'), f1(new, result.operating_point.test_cfg), uncorrected]
 
 
 KINDS: dict[str, tuple[Plan, Any, tuple[str, ...]]] = {
@@ -100,7 +108,10 @@ KINDS: dict[str, tuple[Plan, Any, tuple[str, ...]]] = {
     'map': (
         Plan('map'),
         map_scores,
-        ('mAP, stock', 'tuned', 'F1 at 0.3, stock', 'tuned', 'Error, stock', 'tuned', 'F1, point'),
+        (
+            *('mAP, stock', 'tuned', 'F1 at 0.3, stock', 'tuned', 'Error, stock', 'tuned'),
+            *('F1, point', 'mAP, uncorrected'),
+        ),
     ),
 }
 
