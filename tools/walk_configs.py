@@ -57,6 +57,8 @@ def outcome(path: Path, compared: dict[str, str | None], built: set[str]) -> tup
             compared[key] = found
         if compared[key] is not None:
             return 'broken', f'{path.relative_to(zoo.PACKAGED)}: {compared[key]}'
+    if at(config, first.test_cfg).get('chunked_size', 0) > 0:
+        return 'refused', 'with chunked_size, the twin equals stock and takes no options'
     kind = repr([at(config, first.head[:-1])['type'], first.cls])
     if kind not in built:
         try:
