@@ -473,14 +473,17 @@ def test_the_manuals_example(config, again, monkeypatch):
 
 
 @pytest.mark.one_stack
-def test_bccd_gains_on_the_test_split_and_hides_no_boxes(assets, tmp_path, monkeypatch):
+@pytest.mark.parametrize('model, gain', [('atss', 0.01), ('faster_rcnn', 0.017)])
+def test_bccd_gains_on_the_test_split_and_hides_no_boxes(
+    model, gain, assets, tmp_path, monkeypatch
+):
     monkeypatch.chdir(assets)
-    files = f'configs/{runtime.NAME}/atss_r18_bccd.py', 'weights/atss_r18_bccd.pth'
+    files = f'configs/{runtime.NAME}/{model}_r18_bccd.py', f'weights/{model}_r18_bccd.pth'
     result = tune(*files, tmp_path / 'val', Plan('map'), progress=False)
     assert result.trials.images == 87
     test = tune(*files, tmp_path / 'test', QUICK, split='test', progress=False).trials
     settings = test.start, result.test_cfg
-    assert np.diff([merit(test, MeanAP(), each) for each in settings]) > 0.01
+    assert np.diff([merit(test, MeanAP(), each) for each in settings]) > gain
     assert np.diff([merit(test, F1(), changed(each, conf_thr=0.3)) for each in settings]) >= 0
 
 
