@@ -1,14 +1,16 @@
 """Whole two-stage, query and mask detectors, small and untrained, through what users call."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
 from bench import row_heads, zoo
 from toy import assert_same, only_mmdet3
 
-from mmdet_postproc import InputError, demo, runtime
+from mmdet_postproc import InputError, OptionError, demo, runtime
 from mmdet_postproc.demo import scenes
-from mmdet_postproc.tuning import Plan, tune
+from mmdet_postproc.tuning import Plan, afterwards, tune
 from mmdet_postproc.tuning.literal import literal
 from mmdet_postproc.tuning.score.trials import changed
 
@@ -92,18 +94,72 @@ def test_tune_takes_a_stock_config_and_writes_one_that_gives_its_detections(name
     result = tune(config, checkpoint, tmp_path, PLAN, split='test', cfg_options=own, progress=False)
     stock = changed(result.trials.start, box_correction=None)
     assert any('scores boxes' in note for note in result.notes) == ('Inst' in name or ',' in name)
-    for path, setting in ((config, stock), (tmp_path / 'tuned.py', result.test_cfg)):
-        loaded = runtime.load_config(path)
-        batches = runtime.Split(loaded, 'test').predict(
-            runtime.build_detector(loaded, checkpoint), range(4), torch.device('cpu')
-        )
-        real = [zoo.Result(*found) for batch in batches for found in batch]
-        assert_same([zoo.Result(*found[:3]) for found in result.trials.detections(setting)], real)
+    assert_gives_the_tuners_detections(result.trials, stock, config, checkpoint)
+    tuned = tmp_path / 'tuned.py'
+    assert_gives_the_tuners_detections(result.trials, result.test_cfg, tuned, checkpoint)
+
+
+def real_detections(config, checkpoint, options=None):
+    loaded = runtime.load_config(config, options)
+    batches = runtime.Split(loaded, 'test').predict(
+        runtime.build_detector(loaded, checkpoint), range(4), torch.device('cpu')
+    )
+    return [zoo.Result(*found) for batch in batches for found in batch]
+
+
+def assert_gives_the_tuners_detections(trials, setting, *run):
+    ours = [zoo.Result(*found[:3]) for found in trials.detections(setting)]
+    assert_same(ours, real_detections(*run))
+
+
+def labelled_as_found(config, checkpoint, folder):
+    """Options under which the truth is what the untrained detector finds, less every other box."""
+    content = json.loads((config.parent / 'annotations.json').read_text())
+    content['annotations'] = []
+    for image, found in zip(content['images'], real_detections(config, checkpoint)):
+        for box, label in zip(found.boxes[::2].tolist(), found.labels[::2]):
+            size = [box[2] - box[0], box[3] - box[1]]
+            own = dict(image_id=image['id'], category_id=content['categories'][label]['id'])
+            own.update(id=len(content['annotations']) + 1, area=size[0] * size[1], iscrowd=0)
+            content['annotations'].append(dict(own, bbox=[*box[:2], *size]))
+    (folder / 'found.json').write_text(json.dumps(content))
+    return runtime.coco_test_options(folder / 'found.json', config.parent, scenes.CLASSES)
+
+
+@pytest.mark.parametrize('name', ['GridRoIHead', 'MaskScoringRoIHead'])
+def test_tune_follows_a_head_that_changes_its_detections_afterwards(name, made, tmp_path):
+    config, checkpoint = made(name)
+    options = labelled_as_found(config, checkpoint, tmp_path)
+
+    def tuned(plan, **own):
+        more = {f'model.test_cfg.rcnn.postproc.{key}': value for key, value in own.items()}
+        keys = dict(split='test', cfg_options={**options, **more}, progress=False)
+        return tune(config, checkpoint, tmp_path / 'work', plan, **keys)
+
+    result = tuned(Plan('map', nms_iou=[0.5], folds=2))
+    trials, written = result.trials, runtime.load_config(tmp_path / 'work' / 'tuned.py')
+    real = runtime.run_test(written, runtime.build_detector(written, checkpoint))
+    assert real.metrics['bbox_mAP'] == pytest.approx(result.after.mean_ap, abs=5.1e-4)
+    assert result.chosen.fitted == pytest.approx(result.after.mean_ap)
+    assert result.before.mean_ap > 0.1
+
+    other = changed(trials.start, dict(type='soft_nms', min_score=0), max_per_class=2)
+    own = {'model.test_cfg.rcnn': dict(other, _delete_=True)}
+    assert_gives_the_tuners_detections(trials, other, written.filename, checkpoint, own)
+    assert trials.is_rescored == (name == 'MaskScoringRoIHead' and not zoo.MMDET2)
+    if trials.is_rescored:
+        assert result.calibration is None
+        with pytest.raises(OptionError, match='multiplies each score'):
+            tuned(Plan(calibrate=True, folds=2))
+    if trials.has_later_layers:
+        with pytest.raises(InputError, match='cannot follow voting'):
+            tuned(PLAN, voting='paa')
 
 
 @pytest.mark.one_stack
-def test_tune_refuses_a_detector_that_moves_its_boxes_afterwards(made, tmp_path):
-    with pytest.raises(InputError, match='changes the detections.*tune --results'):
+def test_too_many_candidates_for_the_later_layers_are_refused(made, tmp_path, monkeypatch):
+    monkeypatch.setattr(afterwards, 'MOST_CANDIDATES', 3)
+    with pytest.raises(InputError, match='at most 3: raise score_thr'):
         tune(*made('GridRoIHead'), tmp_path, PLAN, split='test', progress=False)
 
 

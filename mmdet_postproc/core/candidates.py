@@ -28,6 +28,9 @@ class Candidates(NamedTuple):
     factors: np.ndarray | None = None  # (n,) float32 centerness, IoU or objectness
     sizes: np.ndarray | None = None  # (n, 2) width and height, only for another geometry
     sources: np.ndarray | None = None  # (n,) int64: the view or model that each came from
+    #: (n, 5) float32, for the tuner: the box that the head would go on to report for each, and by
+    #: what it would multiply the score. No stage reads it.
+    afterwards: np.ndarray | None = None
     #: (2,) float32 width and height, in the boxes' pixels. Only ``box_correction`` reads it.
     image_size: np.ndarray | None = None
 
@@ -36,7 +39,7 @@ class Candidates(NamedTuple):
 
         ``weights`` must have an entry for each of the ``sources``.
         """
-        boxes, scores, labels, factors, sizes, sources, size = self
+        boxes, scores, labels, factors, sizes, sources, afterwards, size = self
         rows = scores.shape
         fits = (
             boxes.ndim == 2
@@ -47,6 +50,7 @@ class Candidates(NamedTuple):
             and (factors is None or (factors.shape, factors.dtype) == (rows, _FLOAT))
             and (sizes is None or (sizes.shape, sizes.dtype) == ((*rows, 2), _FLOAT))
             and (sources is None or (sources.shape, sources.dtype) == (rows, _WHOLE))
+            and (afterwards is None or (afterwards.shape, afterwards.dtype) == ((*rows, 5), _FLOAT))
             and (size is None or (size.shape, size.dtype) == ((2,), _FLOAT))
         )
         if not fits:

@@ -57,7 +57,7 @@ def run(
 
 def _usable(candidates: Candidates, stages: Stages) -> tuple[Candidates, np.ndarray]:
     """The finite, large enough candidates with their fused scores, and their rows."""
-    boxes, scores, labels, factors, sizes, sources, _ = candidates
+    boxes, scores, labels, factors, sizes, sources, _, _ = candidates
     scores = fuse(scores, factors, stages.fusion)
     min_size = -np.inf if stages.min_bbox_size is None else stages.min_bbox_size
     rows, all_finite = usable_rows(boxes, scores, boxes if sizes is None else sizes, min_size)

@@ -73,3 +73,9 @@ def find_heads(model: Any) -> list[Any]:
         if isinstance(module, Declarations) and place.rpartition('.')[2] != 'rpn_head'
     ]
     return list(dict.fromkeys(heads))  # an RoI head's worker is one of the modules too
+
+
+def changes_afterwards(model: Any) -> bool:
+    """Whether a head of the model goes on to change the plugin's detections."""
+    heads = (module for module in model.modules() if isinstance(module, Declarations))
+    return any(head.postproc_profile.family.changes_afterwards for head in heads)

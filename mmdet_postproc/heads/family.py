@@ -64,6 +64,8 @@ class Family:
     #: Whether ``decode`` gives the score factors, and whether ``carried`` gives any field.
     decodes_factor: ClassVar[bool] = False
     carries_fields: ClassVar[bool] = False
+    #: The head goes on to move each of the plugin's detections, or to multiply its score.
+    changes_afterwards: ClassVar[bool] = False
     #: The head's ``num_classes`` then says nothing.
     takes_classes_from_prompt: ClassVar[bool] = False
     #: The hooks that get the decoded candidates, if a user overrides one.

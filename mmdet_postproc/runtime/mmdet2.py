@@ -173,8 +173,7 @@ def predict(
     for batch in batches:
         with torch.no_grad():
             results = wrapped(return_loss=False, rescale=True, **batch)
-        # A detector with masks gives each image a pair of boxes and masks.
-        yield [as_prediction(r[0] if isinstance(r, tuple) else r) for r in results]
+        yield list(map(as_prediction, results))
 
 
 def predict_tensor(detector: nn.Module, image: torch.Tensor, classes: Sequence[str]) -> Any:
@@ -195,8 +194,9 @@ def run_test(config: Config, detector: nn.Module) -> Evaluation:
     return Evaluation(dict(metrics), [as_prediction(result) for result in results])
 
 
-def as_prediction(per_class: Sequence[np.ndarray]) -> Prediction:
+def as_prediction(result: Any) -> Prediction:
     """mmdet 2 gives an image one (N, 5) array for each class, with the score in the last column."""
+    per_class = result[0] if isinstance(result, tuple) else result  # a pair has the masks too
     rows = np.concatenate(per_class)
     labels = np.repeat(np.arange(len(per_class)), [len(found) for found in per_class])
     return Prediction(rows[:, :4], rows[:, 4], labels)

@@ -95,10 +95,6 @@ class Plan:
         self.seed = _whole('seed', self.seed, 0)
         self.exportable = values.flag('exportable', self.exportable)
 
-    def calibrates(self, is_results_file: bool) -> bool:
-        by_default = self.objective == 'map' or is_results_file
-        return by_default if self.calibrate is None else self.calibrate
-
     @property
     def threshold_objective(self) -> str:
         return (self.operating_point or 'f1') if self.objective == 'map' else self.objective

@@ -29,8 +29,8 @@ ODD = np.float32([np.nan, np.inf, -np.inf, 3e38, -3e38, 1e-44, 0, -1, 7])
 
 def candidates(count=40, seed=0):
     boxes, scores, labels = clustered_boxes(count, seed, 3)
-    others = scores.copy(), boxes[:, :2].copy(), labels % 2, np.float32([640, 480])
-    return Candidates(boxes, scores, labels, *others)
+    others = scores.copy(), boxes[:, :2].copy(), labels % 2, np.column_stack((boxes, scores))
+    return Candidates(boxes, scores, labels, *others, np.float32([640, 480]))
 
 
 @pytest.mark.parametrize('name', Candidates._fields)

@@ -27,9 +27,7 @@ class RoI(Family):
         'cascade_roi_head.CascadeRoIHead',
         'double_roi_head.DoubleHeadRoIHead',
         'dynamic_roi_head.DynamicRoIHead',
-        'grid_roi_head.GridRoIHead',
         'htc_roi_head.HybridTaskCascadeRoIHead',
-        'mask_scoring_roi_head.MaskScoringRoIHead',
         'pisa_roi_head.PISARoIHead',
         'point_rend_roi_head.PointRendRoIHead',
         'scnet_roi_head.SCNetRoIHead',
@@ -53,6 +51,17 @@ class RoI(Family):
         worker, metas = self.worker(), args[2] if MMDET2 and len(args) > 2 else None
         with asking([worker] * MMDET2, Request(wants_all=False, metas=metas)):
             return PostProcessor(worker).must_be_reached(lambda: stock(*args, **kwargs))
+
+
+class Grid(RoI):
+    heads = ['grid_roi_head.GridRoIHead']
+    decides = changes_afterwards = True
+
+
+class MaskScoring(RoI):
+    heads = ['mask_scoring_roi_head.MaskScoringRoIHead']
+    decides = True
+    changes_afterwards = not MMDET2  # there the masks have scores of their own
 
 
 class Sparse(RoI):

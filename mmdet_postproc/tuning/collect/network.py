@@ -15,11 +15,12 @@ from tqdm import tqdm
 from ... import runtime
 from ...errors import InputError
 from ...files import drop_partial_files
-from ...heads.asking import find_heads
+from ...heads.asking import changes_afterwards, find_heads
 from ...heads.processor import PostProcessor
 from ...runtime.common import ANY_CLASS, OBJECT
 from ...runtime.ranks import Ranks
 from ...runtime.sites import at
+from .. import afterwards
 from ..work_dir import in_units, require_room
 from .identity import sources_of
 from .probe import Probe
@@ -52,6 +53,8 @@ class Network:
         self.traits = self._processor.traits()
         if self.traits.cfg_defaults and 'max_per_img' not in self.start:
             raise InputError(f'tune needs a max_per_img in {".".join(self.place)} for this head')
+        if changes_afterwards(self._detector):
+            afterwards.require_unmoved(self._processor.options().stages)
         self.has_masks = any(getattr(part, 'with_mask', False) for part in self._detector.modules())
         by_prompt = self._processor.family.takes_classes_from_prompt
         self.class_names = _class_names(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,9 +15,10 @@ from ...core.candidates import Candidates
 from ...core.options import values
 from ...core.options.settings import UNLIMITED
 from ...errors import InputError
-from ...heads.asking import Answer, Request, asking, find_heads
+from ...heads.asking import Answer, Request, asking, changes_afterwards, find_heads
 from ...heads.processor import PostProcessor
 from ...runtime.common import OBJECT, Truth
+from .. import afterwards
 from ..score.coco_rules import MATCH_IOU
 from ..score.kernels import covered
 from ..score.trials import changed
@@ -34,37 +36,37 @@ class Probe:
 
     def __init__(self, detector: Any) -> None:
         self._heads, self._request = find_heads(detector), Request()
+        self._stages = afterwards.EVERY_CANDIDATE if changes_afterwards(detector) else None
 
     def asked(self, batches: Iterator[Any]) -> Iterator[Any]:
         """The detector's results, with a request open while it makes each batch."""
         while True:
-            with asking(self._heads, Request()) as self._request:
+            with asking(self._heads, Request(self._stages)) as self._request:
                 results = next(batches, None)
             if results is None:
                 return
             yield results
 
     def candidates(self, results: Sequence[runtime.Prediction]) -> list[Candidates]:
-        """Those of the latest batch, if the pipeline turns them into the detector's results."""
+        """Those of the latest batch, if the detector's results follow from them."""
         answers, name = self._request.answers, type(self._heads[0]).__name__
         if len(answers) != len(results):
             raise InputError(
                 f'{name} ran the plugin {len(answers)} times for {len(results)} images. tune needs '
                 'once for each: no test-time augmentation, and no post-processing that bypasses it'
             )
+        if any(answer.candidates.boxes.shape[1] != 4 for answer in answers):
+            raise InputError(f'tune scores upright boxes only, and {name} predicts others')
+        batch = []
         for answer, result in zip(answers, results):
-            if answer.candidates.boxes.shape[1] != 4:
-                raise InputError(f'tune scores upright boxes only, and {name} predicts others')
-            replayed = pipeline.run(answer.candidates, answer.options.stages)
-            ours = _table(replayed.boxes / _scale(answer), replayed.scores, replayed.labels)
-            theirs, slack = _table(*result), 0 if answer.unscaled is None else 1e-5
-            if ours.shape != theirs.shape or not np.allclose(ours, theirs, slack, slack):
-                raise InputError(
-                    f'the detector changes the detections of {name} after the plugin has made '
-                    "them, so the tuner's scores would not be those of a real run. Write its "
-                    'results to a file, and run tune --results on that'
-                )
-        return list(map(_in_original_pixels, answers))
+            found, own = _in_original_pixels(answer), answer.options.stages
+            if self._stages is None:
+                _require_replayed(answer, result, name)
+            else:
+                passed = pipeline.run(found, dataclasses.replace(self._stages, fusion=own.fusion))
+                found = afterwards.with_outcome(found, passed, result)
+            batch.append(found)
+        return batch
 
     def fates(self, batch: Sequence[Candidates], truths: Sequence[Truth]) -> list[np.ndarray]:
         """How far the best box for each annotation of the latest batch got."""
@@ -114,6 +116,18 @@ class Probe:
             own.clear()
             own.update(usual)
         return list(map(_in_original_pixels, again.answers))
+
+
+def _require_replayed(answer: Answer, result: runtime.Prediction, head: str) -> None:
+    replayed = pipeline.run(answer.candidates, answer.options.stages)
+    ours = _table(replayed.boxes / _scale(answer), replayed.scores, replayed.labels)
+    theirs, slack = _table(*result), 0 if answer.unscaled is None else 1e-5
+    if ours.shape != theirs.shape or not np.allclose(ours, theirs, slack, slack):
+        raise InputError(
+            f'the detector changes the detections of {head} after the plugin has made them, so '
+            "the tuner's scores would not be those of a real run. Write its results to a file, "
+            'and run tune --results on that'
+        )
 
 
 def _scale(answer: Answer) -> np.ndarray:

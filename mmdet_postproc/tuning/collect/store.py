@@ -70,7 +70,7 @@ class Store(Shards):
             truth_counts=np.diff(truth_starts),
             reach=fates,
         )
-        for name in ('boxes', 'scores', 'labels', 'factors'):
+        for name in ('boxes', 'scores', 'labels', 'factors', 'afterwards'):
             parts = [getattr(found, name) for found in candidates]
             if parts[0] is not None:
                 arrays[name] = np.concatenate(parts)
@@ -141,6 +141,9 @@ class Store(Shards):
         if ((truth.labels == ANY_CLASS) & (truth.kinds == OBJECT)).any():
             raise ValueError('an object has no class')
         found = [Candidates(*(f[a:b] for f in fields)) for a, b in zip(bounds, bounds[1:])]
+        if 'afterwards' in arrays:
+            parts = np.split(take('afterwards', np.float32, count, 5), bounds[1:-1])
+            found = [each._replace(afterwards=part) for each, part in zip(found, parts)]
         if 'image_sizes' in arrays:
             sizes = take('image_sizes', np.float32, len(images), 2, within=(0, np.inf))
             found = [each._replace(image_size=size) for each, size in zip(found, sizes)]

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...core import pipeline
 from ...runtime.common import OBJECT
+from .. import afterwards
 from ..collect.shards import Image, Shard
 from ..score.trials import Setting, Trials
 from ..search.result import Choice
@@ -62,7 +62,7 @@ def pictures(trials: Trials, choice: Choice, paths: Sequence[str]) -> list[Pictu
 
 
 def _panel(trials: Trials, image: Image, setting: Setting) -> Panel:
-    found, truth = pipeline.run(image.candidates, trials.stages(setting)), image.truth
+    found, truth = afterwards.run(image.candidates, trials.stages(setting)), image.truth
     outcome, is_found = trials.match(Shard.of(0, [image]), [found])
     names, missed = trials.class_names, ~is_found & (truth.kinds == OBJECT)
     boxes = [

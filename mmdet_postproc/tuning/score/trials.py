@@ -15,6 +15,7 @@ from ...core.options import HeadTraits, Options, Stages, parse, values
 from ...core.options.settings import UNLIMITED, Fusion
 from ...errors import InputError
 from ...runtime.common import CROWD, OBJECT
+from .. import afterwards
 from ..collect.shards import Shard, Shards
 from . import kernels
 from .coco_rules import MATCH_IOU, CocoRules
@@ -95,12 +96,19 @@ class Trials:
         parts, candidates = [], 0
         #: Without them, it cannot be told where the border stops a corrected box.
         self.has_image_sizes = True
+        #: The head multiplies the plugin's scores by others, so their scale is not ours to change.
+        self.is_rescored = False
         for shard in store:
             is_object = shard.truth.kinds == OBJECT
             images = shard.first + _owners(shard.truth_starts)
             parts.append((images[is_object], shard.truth.labels[is_object], shard.order))
             candidates += sum(len(found.scores) for found in shard.candidates)
             self.has_image_sizes &= all(found.image_size is not None for found in shard.candidates)
+            later = [found.afterwards for found in shard.candidates if found.afterwards is not None]
+            self.is_rescored |= any((each[:, 4] != 1).any() for each in later)
+        #: The head's later layers have seen each candidate's box, and would have to see a new one.
+        self.has_later_layers = bool(later)
+        self.may_move_boxes = not (finished or later)
         self.object_images, self.object_labels, self.order = map(np.concatenate, zip(*parts))
         self.traits = traits._replace(
             has_factor=shard.candidates[0].factors is not None, num_classes=self.classes
@@ -137,6 +145,8 @@ class Trials:
         refuses = selects_by_fusion(own) and options.stages.fusion != own.stages.fusion
         if refuses or options.selection != own.selection:
             values.refuse('test_cfg', setting, 'it selects other candidates than the store holds')
+        if self.has_later_layers:
+            afterwards.require_unmoved(options.stages)
         if options.stages.box_correction is not None and not self.has_image_sizes:
             raise InputError(f'tune cannot follow box_correction: {NO_IMAGE_SIZES}')
         return options.stages
@@ -158,7 +168,7 @@ class Trials:
         """What a real run with this ``test_cfg`` detects, image by image."""
         stages = self.stages(setting)
         for shard in self.store:
-            yield from (pipeline.run(found, stages) for found in shard.candidates)
+            yield from (afterwards.run(found, stages, True) for found in shard.candidates)
 
     def outcome(self, setting: Setting, coco: bool = False) -> Outcome:
         return self.outcome_by_fold([setting], np.zeros(self.images, np.int64), coco)
@@ -170,7 +180,7 @@ class Trials:
         stages, parts = [self.stages(setting) for setting in settings], []
         for shard in self.shards(*stages):
             own = zip(shard.candidates, folds[shard.first : shard.first + len(shard.order)])
-            found = [pipeline.run(candidates, stages[fold]) for candidates, fold in own]
+            found = [afterwards.run(candidates, stages[fold], coco) for candidates, fold in own]
             parts.append(self.match(shard, found, coco)[0])
         self.after_pass()
         return Outcome.joined(parts)
@@ -183,7 +193,8 @@ class Trials:
         for shard in self.shards(*stages):
             ready = [_before_suppression(found, stages[0]) for found in shard.candidates]
             for own, each in zip(parts, later):
-                own.append(self.match(shard, [pipeline.run(f, each) for f in ready], coco)[0])
+                kept = [afterwards.run(found, each, coco) for found in ready]
+                own.append(self.match(shard, kept, coco)[0])
         for _ in settings:
             self.after_pass()
         return list(map(Outcome.joined, parts))
@@ -236,8 +247,9 @@ class Trials:
 
 
 def _before_suppression(found: Candidates, stages: Stages) -> Candidates:
-    boxes, scores, labels, _ = pipeline.run(found, stages, with_nms=False)
-    return Candidates(boxes, scores, labels, image_size=found.image_size)
+    boxes, scores, labels, rows = pipeline.run(found, stages, with_nms=False)
+    later = None if found.afterwards is None else found.afterwards[rows]
+    return Candidates(boxes, scores, labels, afterwards=later, image_size=found.image_size)
 
 
 def _owners(starts: np.ndarray) -> np.ndarray:

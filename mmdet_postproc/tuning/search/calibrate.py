@@ -5,6 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from ... import calibration
+from ...core.options.values import refuse
+from ..plan import Plan
 from ..score.objectives import F1
 from ..score.trials import Outcome, Setting, Trials, changed
 from .folds import Fits, Folds
@@ -15,6 +17,14 @@ from .result import USUAL_THRESHOLD, Calibration
 LEAST_SCORE = 0.05
 # Scores are fitted in bins of the logit, of which this many reach from 0 to 1.
 _BINS, _MOST_LOGIT = 512, 16
+
+
+def calibrates(trials: Trials, plan: Plan) -> bool:
+    if plan.calibrate is None:
+        return (plan.objective == 'map' or trials.finished) and not trials.is_rescored
+    if plan.calibrate and trials.is_rescored:
+        refuse('calibrate', True, 'this head multiplies each score by another after the plugin')
+    return plan.calibrate
 
 
 def fitted_points(scores: np.ndarray, right: np.ndarray) -> list[tuple[float, float]]:

@@ -17,7 +17,7 @@ import numpy as np
 from ..plan import Plan
 from ..score.objectives import Objective
 from ..score.trials import Outcome, Setting, Trials, changed, selects_by_fusion
-from .calibrate import usual_f1
+from .calibrate import calibrates, usual_f1
 from .folds import Fits, Folds
 from .grid import other_method
 from .result import Axis, Cell, Grid
@@ -91,7 +91,7 @@ def _methods(trials: Trials, plan: Plan) -> list[_Method]:
         _Method(family, key, tried, value, others)
         for family, key, tried, others in families
         for value in tried
-        if not ((trials.finished or plan.exportable) and family == 'WBF')
+        if family != 'WBF' or (trials.may_move_boxes and not plan.exportable)
     ]
     may_go_without = trials.options.stages.suppression is None
     return [_Method('none', '', (), 0, {})] * may_go_without + methods
@@ -100,12 +100,12 @@ def _methods(trials: Trials, plan: Plan) -> list[_Method]:
 def _consensus(trials: Trials) -> Sequence[float]:
     """A results file has lost the neighbours that consensus, voting and WBF would have in a head.
     What they did to the file would say nothing about what they do when pasted into a config."""
-    return _CONSENSUS[:1] if trials.finished else _CONSENSUS
+    return _CONSENSUS[:1] if trials.finished or trials.is_rescored else _CONSENSUS
 
 
 def expected_settings(trials: Trials, plan: Plan) -> int:
     grid = len(_methods(trials, plan)) * len(_consensus(trials))
-    return grid + _USUAL_CLIMB * (not trials.finished)
+    return grid + _USUAL_CLIMB * (len(_consensus(trials)) > 1)
 
 
 class _Space:
@@ -115,15 +115,16 @@ class _Space:
         self._trials, self._objective, self._folds = trials, objective, folds
         # A head with prediction code of its own and no factor may have multiplied one in already.
         may_fuse = trials.traits.shares_cfg and not trials.traits.has_factor
-        self._free = not (trials.finished or may_fuse or selects_by_fusion(trials.options))
+        is_fixed = trials.finished or trials.is_rescored
+        self._free = not (is_fixed or may_fuse or selects_by_fusion(trials.options))
         self.methods = _methods(trials, plan)
-        self._voting = ((None, None),) if trials.finished else _VOTING
+        self._voting = _VOTING if trials.may_move_boxes else ((None, None),)
         self._shares = _FACTOR_SHARES if self._free and trials.traits.has_factor else (0.0,)
         scales = _SCALES if self._free else _SCALES[:1]
         axes = self._shares, self._voting, scales, _consensus(trials), self.methods
         self._sizes = _Point(*map(len, axes))
         self._usual_f1 = []
-        if plan.calibrates(trials.finished):
+        if calibrates(trials, plan):
             start = trials.outcome(changed(trials.start, conf_thr=None)).judged()
             self._usual_f1 = [usual_f1(trials, start, seen, False) for seen in folds.training]
         #: For each fit, a merit that it has reached. Below that, the exact one does not matter.
@@ -211,8 +212,10 @@ def search_methods(
         trials, folds = folds.part(share)
     space = _Space(trials, objective, plan, folds)
     rows = Axis('method', list(map(str, space.methods)))
-    columns = Axis('consensus, with PAA voting', [f'{weight:g}' for weight in _CONSENSUS])
-    if trials.finished:
+    title = 'consensus' + ', with PAA voting' * trials.may_move_boxes
+    columns = Axis(title, [f'{weight:g}' for weight in _CONSENSUS])
+    has_one_column = len(_consensus(trials)) == 1
+    if has_one_column:
         columns = Axis('', [objective.title])
     points = [
         _Point(method=row, consensus=column)
@@ -230,5 +233,5 @@ def search_methods(
     on_edge = len(method.tried) > 1 and method.value in (method.tried[0], method.tried[-1])
     cells, edges = list(space.cells.values()), [str(method)] if on_edge else []
     grid = Grid(rows, columns, cells, points.index(on_grid[-1]), edges, trials.images)
-    steps = {'grid': on_grid} if trials.finished else {'grid': on_grid, 'refined': climbed}
+    steps = {'grid': on_grid} if has_one_column else {'grid': on_grid, 'refined': climbed}
     return grid, {name: [space.cells[p].test_cfg for p in best] for name, best in steps.items()}

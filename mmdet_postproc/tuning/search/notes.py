@@ -23,13 +23,17 @@ def notes(result: Result) -> Iterator[str]:
             f"The grid's cells were scored on {result.grid.images:,} random images, which is "
             'enough to choose among them. All other figures are of all images.'
         )
-    if is_map and not (trials.has_image_sizes or trials.finished):
+    if is_map and trials.may_move_boxes and not trials.has_image_sizes:
         yield f'No box_correction was tried: {NO_IMAGE_SIZES}.'
+    if is_map and trials.has_later_layers:
+        yield "Nothing that moves boxes was tried, as this head's later layers work on each box."
+    if trials.is_rescored:
+        yield "conf_thr tests a score before this head multiplies it by the mask's. mAP is of both."
     if is_map and selects_by_fusion(trials.options):
         yield 'The fusion stays as it is, because this head selects candidates by fused score.'
     if not (is_map or keeps_method(trials) or trials.options.stages.suppression is None):
         yield "The starting config's suppression has no IoU threshold, so the grid uses hard NMS."
-    if is_map and result.calibration is None and not result.kept_start:
+    if is_map and result.calibration is None and not (result.kept_start or trials.is_rescored):
         yield 'Scores may be on another scale now: choose anew any threshold set on them.'
     if result.best is not result.baseline and result.interval[0] <= 0 and not result.promises:
         yield 'The interval of the gain includes 0: more images would make it surer.'

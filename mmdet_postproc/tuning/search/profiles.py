@@ -11,6 +11,7 @@ from ...core.candidates import Candidates
 from ...core.options import Limits, Stages
 from ...core.options.settings import UNLIMITED
 from ...runtime.common import OBJECT
+from .. import afterwards
 from ..collect.shards import SELECTED, Shard
 from ..score.coco_rules import MATCH_IOU
 from ..score.kernels import covered
@@ -37,10 +38,13 @@ def profile(trials: Trials, setting: Setting) -> Profile:
     stages, unthresholded = trials.stages(setting), trials.stages(changed(setting, conf_thr=None))
     parts, fates = [], []
     for shard in trials.shards(stages):
-        found = [pipeline.run(each, stages) for each in shard.candidates]
-        more = [pipeline.run(each, unthresholded) for each in shard.candidates]
+        found = [afterwards.run(each, stages) for each in shard.candidates]
+        more = [afterwards.run(each, unthresholded) for each in shard.candidates]
+        final = found
+        if trials.is_rescored:
+            final = [afterwards.run(each, stages, True) for each in shard.candidates]
         outcome, is_found = trials.match(shard, found)
-        parts.append((outcome, trials.match(shard, found, True)[0], trials.match(shard, more)[0]))
+        parts.append((outcome, trials.match(shard, final, True)[0], trials.match(shard, more)[0]))
         fates.append(_fates(trials, shard, stages, is_found))
     trials.after_pass()
     plain, coco, longer = map(Outcome.joined, zip(*parts))
@@ -76,7 +80,7 @@ def _fates(trials: Trials, shard: Shard, stages: Stages, is_found: np.ndarray) -
     method = stages.suppression and stages.suppression._replace(max_num=UNLIMITED)
     for fate, limits in (('conf_thr', Limits()), ('caps', Limits(stages.limits.conf_thr))):
         looser = replace(stages, suppression=method, limits=limits)
-        has_it = trials.match(shard, [pipeline.run(found, looser) for found in narrow])[1]
+        has_it = trials.match(shard, [afterwards.run(found, looser) for found in narrow])[1]
         result[has_it] = FATES.index(fate)
     result[is_found] = FATES.index('found')
     return result[shard.truth.kinds == OBJECT]

@@ -44,20 +44,21 @@ def expected_passes(trials: Trials, plan: Plan) -> int:
     """About how often ``search`` will call ``trials.after_pass``."""
     grid = len(plan.nms_iou)
     if plan.objective == 'map':
-        grid = expected_settings(trials, plan) + _CORRECTION_PASSES * trials.has_image_sizes
-    return grid + _THRESHOLD_PASSES + _CALIBRATION_PASSES * plan.calibrates(trials.finished)
+        grid = expected_settings(trials, plan) + _CORRECTION_PASSES * trials.may_move_boxes
+    return grid + _THRESHOLD_PASSES + _CALIBRATION_PASSES * calibrate.calibrates(trials, plan)
 
 
 def search(trials: Trials, plan: Plan | None = None) -> Result:
     """Find the best setting for the stored candidates. It runs no network and writes nothing."""
     plan = plan or Plan()
     require_exportable_start(plan, trials.options)
+    calibrates = calibrate.calibrates(trials, plan)
     folds, objective = Folds(trials, plan.folds, plan.seed), MeanAP()
     if plan.objective == 'map':
         grid, steps = search_methods(trials, objective, plan, folds)
         contest = _Contest(trials, objective, folds, dict(start=folds.fixed(trials.start)), steps)
         keeps_scores = contest.best.name == 'start'
-        if trials.has_image_sizes:
+        if trials.may_move_boxes and trials.has_image_sizes:
             contest.challenge('corrected', corrected(trials, folds, contest.best.fits))
     else:
         objectives = _threshold_objectives(trials, plan, trials.base)
@@ -66,7 +67,6 @@ def search(trials: Trials, plan: Plan | None = None) -> Result:
         keeps_scores = False
 
     calibration = operating_point = None
-    calibrates = plan.calibrates(trials.finished)
     if calibrates and not (keeps_scores and _would_hide_boxes(trials, plan, folds)):
         contest.replace_winner('calibrated', calibrate.calibrated(trials, folds, contest.best.fits))
         calibration = calibrate.measured(trials, folds, contest.chosen.fits)
