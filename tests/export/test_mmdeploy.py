@@ -13,7 +13,13 @@ from mmdet_postproc.export.verify import unmatched
 apis = pytest.importorskip('mmdeploy.apis', reason='mmdeploy has no release for this stack')
 pytestmark = pytest.mark.filterwarnings('ignore')
 SOFT = dict(type='soft_nms', method='gaussian', class_agnostic=True)
-POSTPROC = dict(consensus=0.3, voting='score', max_per_class=[20, 2, 2], conf_thr=0.02)
+POSTPROC = dict(
+    consensus=0.3,
+    voting='score',
+    max_per_class=[20, 2, 2],
+    conf_thr=0.02,
+    box_correction=(-0.1, -0.05, 0.1, 0.2),
+)
 
 
 def plugin_config(assets, name):

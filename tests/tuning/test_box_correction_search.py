@@ -6,6 +6,8 @@ from made_up import START, generated, merit, trials_of
 
 from mmdet_postproc import InputError
 from mmdet_postproc.tuning import Plan, search
+from mmdet_postproc.tuning.literal import literal
+from mmdet_postproc.tuning.report.configs import labelled
 from mmdet_postproc.tuning.report.summary import summary
 from mmdet_postproc.tuning.score.objectives import MeanAP
 from mmdet_postproc.tuning.score.trials import changed
@@ -54,6 +56,21 @@ def test_a_correction_in_the_config_is_replaced_and_not_added_to():
     images, wrong = labelled_otherwise(40, 0), changed(START, box_correction=(0.1, 0.1, 0, 0))
     fresh, again = (fits_of(trials_of(images, 'abc', start))[0] for start in (START, wrong))
     np.testing.assert_equal(again, fresh)
+
+
+def test_the_methods_compete_with_the_configs_own_correction():
+    start = changed(START, box_correction=OFFSETS.tolist())
+    result = search(trials_of(labelled_otherwise(40, 0), 'abc', start), PLAN)
+    assert result.step('grid').fitted > result.step('start').fitted
+    assert result.step('grid').test_cfg['postproc']['box_correction'] == OFFSETS.tolist()
+
+
+@pytest.mark.parametrize('shares', [[0.1, 0, 0, 0.2], OFFSETS.tolist()])
+def test_it_is_written_whole_and_with_names_only_beside_classes(shares):
+    setting = changed(START, box_correction=shares, class_names=list('abc'))
+    text = literal(labelled(setting))
+    assert eval(text) == setting
+    assert ("# 'c'" in text) == (len(shares) == 3)
 
 
 def test_a_fit_does_not_see_its_fold():

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from ..literal import Labelled, literal
 from ..score.trials import Setting, changed
 
@@ -44,5 +46,10 @@ def lines_to_paste(test_cfg: Setting) -> str:
 def labelled(test_cfg: Setting) -> Setting:
     """With a class's name beside its value."""
     own = test_cfg.get('postproc') or {}
-    tables = [key for key in _TABLES if isinstance(own.get(key), list) and own.get('class_names')]
+    tables = [key for key in _TABLES if own.get('class_names') and _is_table(key, own.get(key))]
     return changed(test_cfg, **{key: Labelled(own[key], own['class_names']) for key in tables})
+
+
+def _is_table(key: str, value: Any) -> bool:
+    """A ``box_correction`` for all classes is a list too."""
+    return isinstance(value, list) and (key != 'box_correction' or np.ndim(value) == 2)

@@ -15,7 +15,7 @@ from ..score.trials import Setting, Trials, changed
 from .folds import Fits, Folds, distinct
 
 #: A class's own median is blended with that of all classes, and that with 0, at the weight of this
-#: many objects. With 10, a hundred COCO images fit noise; with 100, a real offset is half lost.
+#: many objects. With 10, a hundred COCO images fit noise; with 100, BCCD loses a fifth of its gain.
 _PRIOR_OBJECTS = 30
 
 

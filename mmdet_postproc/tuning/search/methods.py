@@ -164,7 +164,6 @@ class _Space:
         setting = changed(
             trials.base,
             other_method(trials, **nms) if method.others else None,
-            box_correction=None,
             calibration=None,
             consensus=_CONSENSUS[point.consensus] or None,
             voting=voting,

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..score.trials import NO_IMAGE_SIZES, selects_by_fusion
+from ..score.trials import NO_IMAGE_SIZES, changed, selects_by_fusion
 from .grid import keeps_method
 from .result import Result
 
@@ -33,11 +33,17 @@ def notes(result: Result) -> Iterator[str]:
         yield 'The fusion stays as it is, because this head selects candidates by fused score.'
     if not (is_map or keeps_method(trials) or trials.options.stages.suppression is None):
         yield "The starting config's suppression has no IoU threshold, so the grid uses hard NMS."
-    if is_map and result.calibration is None and not (result.kept_start or trials.is_rescored):
+    if is_map and result.calibration is None and _may_have_rescaled(result):
         yield 'Scores may be on another scale now: choose anew any threshold set on them.'
     if result.best is not result.baseline and result.interval[0] <= 0 and not result.promises:
         yield 'The interval of the gain includes 0: more images would make it surer.'
     yield from _crowding(result)
+
+
+def _may_have_rescaled(result: Result) -> bool:
+    settings = result.trials.start, result.test_cfg
+    before, after = (changed(each, box_correction=None, class_names=None) for each in settings)
+    return before != after and not result.trials.is_rescored
 
 
 def _crowding(result: Result) -> Iterator[str]:
