@@ -124,6 +124,21 @@ def test_grounding_dinos_options_follow_the_prompt():
         found(head, cfg=dict(cfg, chunked_size=40), batch_token_positive_maps=prompts)
 
 
+@only_mmdet3
+@pytest.mark.parametrize(
+    ('given', 'moves'),
+    [([(0, 0, 0, 0), (0, 0, -0.1, 0)], [False, True]), ((0, 0, -0.1, 0), [True, True])],
+)
+def test_grounding_dinos_box_correction_follows_the_prompt(given, moves):
+    head, prompts = built('GroundingDINOHead', True), [{1: [1, 2], 2: [4]}] * 2
+    plain, moved = (
+        found(head, cfg=dict(postproc=own), batch_token_positive_maps=prompts)[0]
+        for own in ({}, dict(box_correction=given))
+    )
+    assert set(plain.labels) == {0, 1}
+    assert np.array_equal(moved.boxes[:, 2] < plain.boxes[:, 2], np.take(moves, plain.labels))
+
+
 def test_detrs_twin_weighs_the_background_and_loads_as_the_stock_class_does():
     stock, twin = built('DETRHead', None), built('DETRHead', True)
     assert torch.equal(twin.loss_cls.class_weight, stock.loss_cls.class_weight)

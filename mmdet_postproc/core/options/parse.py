@@ -12,7 +12,7 @@ from ..correct import MOST_SHARE
 from ..registry import BUILT_IN_FUSIONS, FUSIONS
 from . import values
 from .nms import parse_nms
-from .per_class import Classes
+from .per_class import Classes, is_one_correction
 from .settings import (
     UNLIMITED,
     Fusion,
@@ -187,7 +187,7 @@ def _box_correction(key: str, value: Any, classes: Classes) -> np.ndarray | None
 
     if value is None:
         return None
-    is_for_all = values.is_sequence(value) and not any(map(values.is_sequence, value))
+    is_for_all = is_one_correction(value)
     rows = [sides(key, value)] if is_for_all else classes.table(key, value, sides, [0.0] * 4)
     return np.array(rows, np.float32) if np.any(rows) else None
 

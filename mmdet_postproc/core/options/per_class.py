@@ -11,6 +11,20 @@ from . import values
 from .values import is_sequence, refuse
 
 
+def class_lists(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those keys of ``postproc`` or ``nms`` that list a value for each class."""
+    keys = ('box_correction', 'conf_thr', 'iou_threshold', 'max_per_class')
+    lists = {key: options[key] for key in keys if is_sequence(options.get(key))}
+    if is_one_correction(lists.get('box_correction')):
+        del lists['box_correction']
+    return lists
+
+
+def is_one_correction(value: Any) -> bool:
+    """A ``box_correction`` for all classes is a list too."""
+    return is_sequence(value) and not any(map(is_sequence, value))
+
+
 class Classes:
     """The classes that options may refer to, by index or by name.
 

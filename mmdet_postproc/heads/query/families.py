@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from ...core.kernels.decode import boxes_from_shares
+from ...core.options.per_class import class_lists
+from ...core.options.values import is_sequence
 from ...core.select import Outputs, Selected, upload
 from ...errors import InputError, OptionError
 from ...stack import MMDET2
@@ -136,8 +138,8 @@ class GroundingDINO(Deformable):
     def _classes_in_options(self) -> int | None:
         cfg = getattr(self.head, 'test_cfg', None) or {}
         own = {**(cfg.get('nms') or {}), **(cfg.get('postproc') or {})}
-        lists = map(own.get, ('class_names', 'conf_thr', 'max_per_class', 'iou_threshold'))
-        return next((len(each or ()) for each in lists if isinstance(each, (list, tuple))), None)
+        lists: list[Any] = [own.get('class_names'), *class_lists(own).values()]
+        return next(map(len, filter(is_sequence, lists)), None)
 
     def stock_activation(self) -> Any:
         return 'sigmoid'

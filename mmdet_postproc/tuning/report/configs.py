@@ -5,12 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
+from ...core.options.per_class import class_lists
 from ..literal import Labelled, literal
 from ..score.trials import Setting, changed
-
-_TABLES = ('box_correction', 'conf_thr', 'max_per_class')
 
 
 def whole_config(settings: Mapping[str, Any], place: Sequence[str], test_cfg: Setting) -> str:
@@ -46,10 +43,5 @@ def lines_to_paste(test_cfg: Setting) -> str:
 def labelled(test_cfg: Setting) -> Setting:
     """With a class's name beside its value."""
     own = test_cfg.get('postproc') or {}
-    tables = [key for key in _TABLES if own.get('class_names') and _is_table(key, own.get(key))]
+    tables = class_lists(own) if own.get('class_names') else {}
     return changed(test_cfg, **{key: Labelled(own[key], own['class_names']) for key in tables})
-
-
-def _is_table(key: str, value: Any) -> bool:
-    """A ``box_correction`` for all classes is a list too."""
-    return isinstance(value, list) and (key != 'box_correction' or np.ndim(value) == 2)
