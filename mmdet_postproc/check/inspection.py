@@ -12,10 +12,10 @@ from .. import runtime
 from ..errors import InputError
 from ..heads.asking import Answer, Request, asking
 from ..heads.dialect import HOOKS, PREDICT
-from ..heads.twins import TWINS, twin_of
+from ..heads.twins import TWINS
 from ..runtime.calls import PLUGIN, imported_modules
 from ..runtime.common import explained
-from ..runtime.sites import Site
+from ..runtime.sites import Site, twin_types
 
 _SIDE = 512  # the smallest image that every served detector takes
 
@@ -66,8 +66,7 @@ def _import(config: Any) -> str:
 
 def _advice(config: Any, sites: list[Site]) -> str:
     """The lines that turn a stock config's last head, and its RPN if that has one, into twins."""
-    served = [sites[0], *(site for site in sites[1:] if twin_of(site.cls))]
-    twins = {site: site.twin_type() for site in served}
+    twins = twin_types(sites)
     if runtime.is_pure_python(config):
         where, lines = 'to the end of this config, or of one that reads it with read_base()', []
         for site, twin in twins.items():

@@ -50,7 +50,7 @@ def meta_of(img_shape: Sequence[int], scale: Sequence[float], frame: Any) -> dic
     channels = (3,) * MMDET2
     return dict(
         img_shape=(*img_shape, *channels),
-        ori_shape=(round(img_shape[0] / scale[1]), round(img_shape[1] / scale[0]), *channels),
+        ori_shape=(img_shape[0] / scale[1], img_shape[1] / scale[0], *channels),
         pad_shape=(*frame, *channels),
         batch_input_shape=tuple(frame),
         scale_factor=np.array([*scale, *scale], np.float32) if MMDET2 else tuple(scale),

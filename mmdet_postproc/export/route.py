@@ -69,6 +69,8 @@ def traced(
         reasons += ['with_nms=False (the graph ends in detections)'] * (not call.with_nms)
         if isinstance(processor.family, Boxes) and exporter != 'mmdeploy':
             reasons.append('an RoI head (export it with mmdeploy)')
+        if isinstance(processor.family, Boxes) and not reasons:
+            compatibility.require_same_proposals(processor, cfg)
         if not reasons:
             try:
                 return _in_exporters_format(processor, call, exporter)
@@ -97,23 +99,24 @@ def _call(processor: PostProcessor, hook: str, args: tuple, kwargs: dict[str, An
 
 
 def _in_exporters_format(processor: PostProcessor, call: Call, exporter: str) -> Any:
+    """The graph form is traced on the CPU, and its results return to the model's device."""
     family = processor.family
     if exporter == 'trace':
         (call,) = family.batches(call)
         scales = _pairs(call.metas, 'scale_factor') if call.rescale else None
-        frames = Frames(_pairs(call.metas, 'img_shape'), scales)
-        padded = detect(processor, call, family.outputs(*call.outputs), frames)
+        frames = Frames(_pairs(call.metas, 'img_shape'), scales, _original_sizes(call))
+        outputs = family.outputs(*call.outputs)
+        padded, device = detect(processor, call, outputs, frames), outputs.cls.levels[0].device
         images = range(len(call.metas))
-        return [family.completed(_unpadded(padded, image), call, image) for image in images]
+        return [family.completed(_unpadded(padded, i, device), call, i) for i in images]
 
     # One meta stands for the batch, and the boxes stay in the input's pixels.
     if call.metas[0].get('img_shape') is None:
         call = call._replace(metas=next(r.metas for r in requests_at(processor.head) if r.metas))
     is_roi = isinstance(family, Boxes)
     outputs = _roi_outputs(family, *call.outputs) if is_roi else family.outputs(*call.outputs)
-    return tuple(
-        detect(processor, call, outputs, Frames(_pairs(call.metas[:1], 'img_shape'), None))
-    )
+    padded = detect(processor, call, outputs, Frames(_pairs(call.metas[:1], 'img_shape'), None))
+    return tuple(part.to(outputs.cls.levels[0].device) for part in padded)
 
 
 def _roi_outputs(family: Any, rois: Tensor, logits: Tensor, preds: Tensor) -> Outputs:
@@ -139,6 +142,14 @@ def _pairs(metas: Any, key: str) -> Tensor:
     return torch.stack(list(map(pair, metas))).cpu()
 
 
-def _unpadded(padded: Padded, image: int) -> Any:
+def _original_sizes(call: Call) -> Tensor | None:
+    """``heads.tensors.image_size`` for metas that may hold traced tensors."""
+    if any(meta.get(key) is None for meta in call.metas for key in ('ori_shape', 'scale_factor')):
+        return None
+    sizes = _pairs(call.metas, 'ori_shape').flip(1)
+    return sizes if call.rescale else sizes * _pairs(call.metas, 'scale_factor')
+
+
+def _unpadded(padded: Padded, image: int, device: torch.device) -> Any:
     rows = (padded.labels[image] >= 0).nonzero().reshape(-1)
-    return results.of_tensors(*(part[image].index_select(0, rows) for part in padded))
+    return results.of_tensors(*(part[image].index_select(0, rows).to(device) for part in padded))

@@ -26,6 +26,8 @@ from .dialect import BATCH
 if TYPE_CHECKING:
     from .processor import PostProcessor
 
+#: The attribute in which an RoI head's twin has the class name of its detector's stock RPN.
+STOCK_RPN = '_postproc_stock_rpn'
 _LEAVE_IT = 'Move its decoding into postproc_decode, or let its override call super()'
 
 
@@ -95,6 +97,18 @@ def require_exportable(
             f'{type(processor.head).__name__} cannot be traced or exported with {", ".join(lost)}: '
             f"mmdet's code would leave that out, and the plugin's graph cannot take "
             f'{"; ".join(obstacles)}'
+        )
+
+
+def require_same_proposals(processor: PostProcessor, cfg: Any) -> None:
+    """For an RoI head under mmdeploy, whose own RPN code suppresses proposals across levels."""
+    rpn = vars(processor.head.roi_head).get(STOCK_RPN)
+    lost = lost_in_stock_export(processor, cfg, 'mmdeploy') if rpn else []
+    if lost:
+        raise OptionError(
+            f'mmdeploy gives a stock {rpn} other proposals than PyTorch does, so the graph would '
+            f'not have the detections for which {", ".join(lost)} were chosen. Set the type of '
+            f"model.rpn_head to 'PostProc{rpn}'"
         )
 
 

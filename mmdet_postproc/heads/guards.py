@@ -12,7 +12,7 @@ from ..errors import OptionError
 from ..stack import MMDET2
 from .asking import find_heads
 from .bases import Declarations
-from .compatibility import lost_in_stock_merge
+from .compatibility import STOCK_RPN, lost_in_stock_merge
 from .dialect import HOOKS
 from .family import FAMILIES, refusal, stock_bases
 from .processor import PostProcessor
@@ -29,6 +29,7 @@ def install() -> None:
         for hook in filter(vars(cls).__contains__, HOOKS):
             setattr(cls, hook, _with_checked_cfg(vars(cls)[hook]))
     LAD.__init__ = _sparing_the_teacher(LAD.__init__)
+    TwoStageDetector.__init__ = _noting_a_stock_rpn(TwoStageDetector.__init__)
     if not MMDET2:
         from mmdet.models.dense_heads.condinst_head import CondInstMaskHead
         from mmdet.models.test_time_augs import DetTTAModel
@@ -107,6 +108,19 @@ def _sparing_the_teacher(construct: Callable[..., None]) -> Callable[..., None]:
             PostProcessor(self.bbox_head).check()
 
     return construct_both
+
+
+def _noting_a_stock_rpn(construct: Callable[..., None]) -> Callable[..., None]:
+    """An RoI head cannot see its RPN, which under mmdeploy must be a twin too."""
+
+    @functools.wraps(construct)
+    def construct_and_note(self: TwoStageDetector, *args: Any, **kwargs: Any) -> None:
+        construct(self, *args, **kwargs)
+        has_twin = isinstance(getattr(self, 'roi_head', None), Declarations)
+        if has_twin and self.with_rpn and twin_of(type(self.rpn_head)):
+            setattr(self.roi_head, STOCK_RPN, type(self.rpn_head).__name__)
+
+    return construct_and_note
 
 
 def _check_stock_tta(wrapper: Any, cfg: Any) -> None:

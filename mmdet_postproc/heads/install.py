@@ -10,5 +10,5 @@ if not MMDET2:
     from .v3 import tta
 
     REGISTRY.register_module(module=tta.PostProcTTAModel)
-    tta.keep_flips_in_metas()
+    tta.keep_flips_in_views()
 guards.install()

@@ -273,8 +273,7 @@ class PostProcessor:
             answer.options.require_nms_key()
         stages, requests = answer.options.stages, requests_at(self.head)
         if requests or stages.box_correction is not None:
-            scale = meta.get('scale_factor', 1) if answer.unscaled is None else 1
-            size = image_size(meta.get('img_shape'), scale)
+            size = image_size(meta, rescaled=answer.unscaled is None)
             answer = answer._replace(candidates=answer.candidates._replace(image_size=size))
         for request in requests:
             request.answers.append(answer)

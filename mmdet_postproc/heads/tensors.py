@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -27,11 +27,21 @@ def each_tensor(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     return function(value) if isinstance(value, Tensor) else value
 
 
-def image_size(shape: Any, scale_factor: Any = 1) -> np.ndarray | None:
-    """``Candidates.image_size`` from one of a meta's shapes, for boxes divided by that factor."""
-    if shape is None:
+def image_size(meta: Mapping[str, Any], rescaled: bool) -> np.ndarray | None:
+    """The image's width and height without padding, in its original pixels or in the input's.
+
+    mmdet 3's ``Pad`` counts its padding into ``img_shape``, so that serves only where the meta has
+    no ``ori_shape``, as in the calls to mmdet 2's box heads.
+    """
+    original, resized, factor = map(meta.get, ('ori_shape', 'img_shape', 'scale_factor'))
+    scale = np.resize(np.float32(1 if factor is None else factor), 2)
+    if original is not None and (rescaled or factor is not None):
+        size = np.array([original[1], original[0]], np.float32)
+        return size if rescaled else size * scale
+    if resized is None:
         return None
-    return np.array([shape[1], shape[0]], np.float32) / np.resize(np.float32(scale_factor), 2)
+    size = np.array([resized[1], resized[0]], np.float32)
+    return size / scale if rescaled else size
 
 
 def merged_views(
@@ -39,5 +49,5 @@ def merged_views(
 ) -> Detections:
     """From the boxes, scores and labels of each view of an image of this shape."""
     parts = [Candidates(to_host(b), to_host(s), to_host(c, torch.int64)) for b, s, c in views]
-    pooled = pool(parts)._replace(image_size=image_size(shape))
+    pooled = pool(parts)._replace(image_size=image_size(dict(ori_shape=shape), rescaled=True))
     return pipeline.run(pooled, stages, True, [1.0] * len(views), views[0][0].device)

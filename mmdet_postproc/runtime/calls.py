@@ -17,7 +17,7 @@ from ..heads.dialect import BATCH
 from ..stack import MMDET2
 from .common import Prediction, explained
 from .names import agreed_names
-from .sites import HEAD_KEYS, Site, at, detectors
+from .sites import HEAD_KEYS, Site, at, detectors, twin_types
 
 if MMDET2:
     from . import mmdet2 as backend
@@ -79,14 +79,15 @@ def head_site(config: Any) -> Site:
 
 
 def to_plugin(config: Any) -> Any:
-    """A copy, of plain values, whose head is the stock head's twin and which imports the plugin.
+    """A copy, of plain values, whose heads are the stock heads' twins and which imports the plugin.
 
     mmdet's ``tta_model`` becomes the plugin's too. A head that has the mixin already stays.
     For any other, the error says what to do.
     """
-    settings, site = backend.plain(config), head_site(config)
-    if not site.has_plugin:
-        at(settings, site.head)['type'] = site.twin_type()
+    settings, sites = backend.plain(config), head_sites(config)
+    site = sites[0]
+    for place, twin in twin_types(sites).items():
+        at(settings, place.head)['type'] = twin
 
     nms = functools.reduce(lambda part, key: part.get(key) or {}, (*site.test_cfg, 'nms'), settings)
     if isinstance(nms, dict) and str(nms.get('type')).startswith('mmcv.ops.'):

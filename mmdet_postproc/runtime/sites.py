@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..errors import InputError
@@ -46,6 +46,12 @@ class Site(NamedTuple):
             raise InputError(f'the plugin does not run on {name}. {how_to_serve(self.cls)}')
         # Another project's registry finds mmdet's modules only under their scope.
         return 'mmdet.' * (self.type == f'mmdet.{self.cls.__name__}') + twin.__name__
+
+
+def twin_types(sites: Sequence[Site]) -> dict[Site, str]:
+    """The new type of the last head and, if that has a twin, of its RPN. None for a plugin head."""
+    served = [sites[0], *(site for site in sites[1:] if twin_of(site.cls))]
+    return {site: site.twin_type() for site in served if not site.has_plugin}
 
 
 def at(settings: Any, keys: tuple[str, ...]) -> Any:

@@ -59,7 +59,6 @@ def test_a_dense_head(options, assets, tmp_path):
 
 def two_stage_config(assets):
     config = plugin_config(assets, 'faster_rcnn_r18_bccd')
-    config.model.rpn_head.type = 'PostProcRPNHead'
     config.model.test_cfg.rcnn = dict(score_thr=0.02, nms=SOFT, max_per_img=50, postproc=POSTPROC)
     return config
 
@@ -68,6 +67,14 @@ def two_stage_config(assets):
 def test_faster_rcnn(assets, tmp_path):
     checkpoint = assets / 'weights' / 'faster_rcnn_r18_bccd.pth'
     assert_deploys(two_stage_config(assets), checkpoint, assets, tmp_path)
+
+
+def test_options_behind_a_stock_rpn_are_refused(assets, tmp_path):
+    """mmdeploy would give it other proposals, which costs the tuned Faster R-CNN 1.2 mAP."""
+    config = two_stage_config(assets)
+    config.model.rpn_head.type = 'RPNHead'
+    with pytest.raises(OptionError, match="rpn_head to 'PostProcRPNHead'"):
+        assert_deploys(config, assets / 'weights' / 'faster_rcnn_r18_bccd.pth', assets, tmp_path)
 
 
 def test_cascade_rcnn(assets, tmp_path):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import reference
 from bench import row_heads, zoo
-from toy import METAS, SINGLE_HOOK, fcos, maps, results, scene
+from toy import SINGLE_HOOK, fcos, maps, scene
 
 from mmdet_postproc import OptionError, PostProcFCOSHead
 
@@ -14,7 +14,7 @@ OPTIONS = dict(postproc=dict(box_correction=GROW))
 
 def boxes(rows, correction):
     head = fcos(postproc=dict(box_correction=correction, class_names=list('abc')))
-    found = zoo.predict(head, maps(head, rows), [zoo.meta(60, 100)])[0]
+    found = zoo.predict(head, maps(head, rows), [zoo.meta(60, 100, (1, 1))])[0]
     return zoo.unpack(found).boxes.round(3).tolist()
 
 
@@ -30,10 +30,20 @@ def test_no_side_leaves_the_image_and_one_outside_is_not_clipped():
     assert boxes(rows, GROW) == [[0, 0, 100, 60], [-5, 9, 105, 24]]
 
 
+#: Two images of 100 x 80 and 280 x 160 pixels, resized to 160 x 120 and 140 x 120.
+METAS = [zoo.meta(120, 160, (1.6, 1.5)), zoo.meta(120, 140, (0.5, 0.75))]
+BORDERS = {True: [(100, 80), (280, 160)], False: [(160, 120), (140, 120)]}
+if not zoo.MMDET2:  # as after mmdet 3's Pad
+    METAS = [dict(meta, img_shape=(128, 160)) for meta in METAS]
+
+
+def results(head, outputs, rescale):
+    return list(map(zoo.unpack, zoo.predict(head, outputs, METAS, rescale=rescale)))
+
+
 def assert_corrected(ours, plain, rescale):
     stopped = 0
-    for own, before, meta in zip(ours, plain, METAS):
-        size = np.divide(meta['img_shape'][1::-1], meta['scale_factor'][:2] if rescale else 1)
+    for own, before, size in zip(ours, plain, BORDERS[rescale]):
         expected = [reference.correct(box, GROW, size) for box in before.boxes]
         np.testing.assert_allclose(own.boxes, expected, atol=1e-3)
         np.testing.assert_equal(own[1:], before[1:])

@@ -1,5 +1,6 @@
 """The path for devices other than the CPU: on a stand-in that counts, and on CUDA."""
 
+import io
 import logging
 
 import pytest
@@ -61,7 +62,16 @@ def counted(own, quirk=None, tolerance=0.0):
         assert [tensor.device for tensor in ours] == [DEVICE] * len(theirs)
         for a, b in zip(ours, theirs):
             torch.testing.assert_close(a.held, b, rtol=tolerance, atol=0)
+        assert_saves_at_its_own_size([tensor.held for tensor in ours])
     return counts
+
+
+def assert_saves_at_its_own_size(tensors):
+    def saved_bytes(values):
+        torch.save(values, file := io.BytesIO())
+        return file.tell()
+
+    assert saved_bytes(tensors) == saved_bytes([tensor.clone() for tensor in tensors])
 
 
 def assert_within(counts, launches, waits=2, calls=1):
@@ -179,6 +189,14 @@ def test_a_second_try_does_not_read_the_logits_again():
     assert counts.launches.count('cumsum') == 1
 
 
+@only_mmdet3
+@pytest.mark.parametrize('name', ['FCOSHead', 'CondInstBboxHead', 'DETRHead'])
+def test_results_on_the_cpu_share_no_memory_either(name):
+    own = small_job(name, 3, **EXTRA)
+    for result in own.predict(own.outputs):
+        assert_saves_at_its_own_size(tensors_of(result))
+
+
 def test_a_batch_too_large_to_sort_is_halved(monkeypatch):
     monkeypatch.setattr(device, '_MAX_PAIRS', 1000)
     assert counted(small_job('StandardRoIHead', 3)).waits > 4
@@ -268,6 +286,7 @@ def test_every_field_on_cuda(name, size):
         assert [(t.shape, t.dtype, t.is_cuda) for t in ours] == [
             (t.shape, t.dtype, True) for t in theirs
         ]
+        assert_saves_at_its_own_size(ours)
 
 
 @needs_cuda

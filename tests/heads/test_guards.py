@@ -86,3 +86,14 @@ def test_a_mask_head_that_follows_the_boxes_may_share_the_config():
 def test_extra_fields_need_mmdet3():
     with pytest.raises(OptionError, match='needs mmdet 3'):
         fcos(postproc=dict(extra_fields=['levels']))
+
+
+@pytest.mark.parametrize(
+    'key',
+    [
+        *('kp_score_thr', 'score_thr_3d', 'score_threshold_3d', 'score_thr2', 'mask_nms'),
+        *('nms_pre_kp', 'nms_post', 'max_bbox_size', 'max_kp_per_img', 'max_per_img_3d', 'snms'),
+    ],
+)
+def test_a_key_for_other_code_is_not_taken_for_a_typo(key):
+    assert scores([(A, 0, 0.9, 1)], **{key: 0.95}) == [0.9]

@@ -245,3 +245,22 @@ def test_views_on_mmdet2(name):
 
     assert_identical([merged(True)], [merged(None)])
     assert np.bincount(merged(True, postproc=dict(max_per_class=1)).labels).max() == 1
+
+
+@only_mmdet3
+@pytest.mark.parametrize(
+    'name',
+    [
+        *(FASTER, 'StandardRoIHead, masks', 'StandardRoIHead, Seesaw', 'CascadeRoIHead'),
+        *('HybridTaskCascadeRoIHead', 'GridRoIHead', 'MaskScoringRoIHead', 'SparseRoIHead'),
+    ],
+)
+def test_extra_fields_are_there_without_proposals(name):
+    head = row_heads.build_roi(
+        name, True, postproc=dict(extra_fields=['class_scores', 'prior_inds'])
+    )
+    classes = row_heads.last_box_head(head).num_classes
+    for counts in [(0,), (0, 0)] + ([] if 'Sparse' in name else [(0, 5)]):
+        found = row_heads.predict_roi(head, METAS[: len(counts)], counts)[0]
+        assert (found.class_scores.shape, found.class_scores.dtype) == ((0, classes), torch.float32)
+        assert (found.prior_inds.shape, found.prior_inds.dtype) == ((0,), torch.int64)

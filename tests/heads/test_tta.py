@@ -174,6 +174,26 @@ def test_a_view_that_does_not_say_how_it_was_flipped_is_refused(lost, message):
 
 
 @only_mmdet3
+def test_other_pipelines_pack_only_the_keys_that_they_name():
+    from mmcv.transforms import Compose, TestTimeAug
+    from mmdet.datasets.transforms import PackDetInputs
+
+    class PackAll(PackDetInputs):
+        """As mmyolo's."""
+
+        def transform(self, results):
+            assert set(self.meta_keys) <= set(results)
+            return super().transform(results)
+
+    given = dict(img=np.zeros((8, 8, 3), np.uint8), ori_shape=(8, 8))
+    pack = PackAll(meta_keys=['ori_shape'])
+    assert pack.meta_keys == ['ori_shape']
+    assert len(TestTimeAug([[pack]])(given)['data_samples']) == 1
+    for steps in ([pack], [dict(type='RandomFlip', prob=1.0), pack]):
+        assert Compose(steps)(dict(given))['data_samples'].metainfo == dict(ori_shape=(8, 8))
+
+
+@only_mmdet3
 @torch.no_grad()
 @pytest.mark.parametrize('predict_on', ['teacher', 'student'])
 def test_the_head_is_found_in_a_semi_supervised_model(predict_on):

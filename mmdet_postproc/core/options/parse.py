@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
-import re
 from typing import Any, Mapping
 
 import numpy as np
@@ -23,6 +21,7 @@ from .settings import (
     Stages,
     Voting,
 )
+from .typos import misspelt_key
 from .values import refuse
 
 CFG_KEYS = ('score_thr', 'nms_pre', 'min_bbox_size', 'nms', 'max_per_img', 'postproc', 'tta_cfg')
@@ -43,7 +42,7 @@ VOTING_IOU = {'score': 0.8, 'paa': 0.01}
 def parse(cfg: Any, head: HeadTraits, key: str = 'test_cfg') -> Options:
     """Check a head's ``test_cfg`` and fill in the head's own defaults."""
     cfg = {**dict(head.cfg_defaults), **values.section(key, cfg)}
-    _refuse_near_misses(key, cfg, head)
+    _refuse_misplaced_keys(key, cfg, head)
     own_key = f'{key}.postproc'
     own = values.section(own_key, cfg.get('postproc'))
     values.known_keys(own_key, own, POSTPROC_KEYS)
@@ -91,8 +90,8 @@ def parse_stages(cfg: Mapping[str, Any], head: HeadTraits, key: str) -> Stages:
     )
 
 
-def _refuse_near_misses(key: str, cfg: Mapping[Any, Any], head: HeadTraits) -> None:
-    """Other code keeps its keys in ``test_cfg`` too, so only slips of the pen are errors."""
+def _refuse_misplaced_keys(key: str, cfg: Mapping[Any, Any], head: HeadTraits) -> None:
+    """Other code keeps its keys in ``test_cfg`` too, so an unknown key is not always an error."""
     for name, value in cfg.items():
         if name == 'tta_cfg' and not head.has_tta_cfg:
             refuse(f'{key}.{name}', value, 'this head merges no views; on mmdet 3 use tta_model')
@@ -100,9 +99,9 @@ def _refuse_near_misses(key: str, cfg: Mapping[Any, Any], head: HeadTraits) -> N
             continue
         if name in POSTPROC_KEYS and not head.shares_cfg:
             refuse(f'{key}.{name}', value, f'it belongs in {key}.postproc')
-        spelled = re.sub(r'th?res\w*', 'thr', str(name).lower()).replace('image', 'img')
-        for nearest in difflib.get_close_matches(spelled, CFG_KEYS, n=1, cutoff=0.83):
-            refuse(f'{key}.{name}', value, f'unknown key; did you mean {nearest!r}?')
+        meant = misspelt_key(str(name), CFG_KEYS)
+        if meant is not None:
+            refuse(f'{key}.{name}', value, f'unknown key; did you mean {meant!r}?')
 
 
 def _or(value: Any, default: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any, Mapping, NamedTuple, Sequence
 
 import numpy as np
@@ -35,16 +36,25 @@ def deliver(images: Mapping[int, Mapping[str, Any]], outputs: Outputs) -> dict[i
         wrap = torch.from_numpy
         return {image: dict(zip(own, map(wrap, own.values()))) for image, own in images.items()}
     gathered = {name: value for name, value in first.items() if isinstance(value, Rows)}
-    arrays = [v for own in images.values() for v in own.values() if not isinstance(v, Rows)]
-    if not gathered:
-        sent = iter(upload_all(arrays, device))
-        return {image: dict(zip(own, sent)) for image, own in images.items()}
+    values = [value for own in images.values() for value in own.values()]
+    if gathered:
+        tensors = iter(_separate(_with_rows(images, gathered, outputs), device))
+    else:
+        tensors = iter(upload_all(values, device))
+    return {image: dict(zip(own, tensors)) for image, own in images.items()}
 
+
+def _with_rows(
+    images: Mapping[int, Mapping[str, Any]], gathered: Mapping[str, Rows], outputs: Outputs
+) -> list[Tensor]:
+    """Every value of every image, as views of tensors that the images share."""
+    device = outputs.cls.levels[0].device
+    arrays = [v for own in images.values() for v in own.values() if not isinstance(v, Rows)]
     chosen = {image: own[next(iter(gathered))].selected for image, own in images.items()}
     runs = [[i] for i in range(len(outputs.cls.levels))] if device == CPU else level_runs(outputs)
     anchors = [outputs.anchors(run[0]) for run in runs]
     places, order, counts = _places(chosen, runs, anchors, level_sizes(outputs))
-    sent, rows = iter(upload_all([places, order, *arrays], device)), {}
+    sent, rows = iter(_upload_together([places, order, *arrays], device)), {}
     by_run, back = next(sent).split_with_sizes(counts, 1), next(sent)
     used = [i for i, count in enumerate(counts) if count] or [0]
     for name, (field, _, activate) in gathered.items():
@@ -52,9 +62,7 @@ def deliver(images: Mapping[int, Mapping[str, Any]], outputs: Outputs) -> dict[i
         found = parts[0] if len(parts) == 1 else torch.cat(parts).index_select(0, back)
         found = outputs.scores_of(found) if activate else found
         rows[name] = iter(found.split_with_sizes([len(own.scores) for own in chosen.values()]))
-    return {
-        image: {name: next(rows.get(name, sent)) for name in own} for image, own in images.items()
-    }
+    return [next(rows.get(name, sent)) for own in images.values() for name in own]
 
 
 def _places(
@@ -73,14 +81,19 @@ def _places(
 
 
 def upload_all(arrays: Sequence[np.ndarray], device: torch.device) -> list[Tensor]:
-    """Arrays of int64 or float32 as tensors, which off the CPU are parts of one buffer."""
+    """Arrays of int64 or float32 as tensors on the device, after one copy from the host."""
+    return _separate(_upload_together(arrays, device), device)
+
+
+def _upload_together(arrays: Sequence[np.ndarray], device: torch.device) -> list[Tensor]:
+    """Off the CPU the tensors are views of one buffer."""
     if device == CPU or not arrays:
         return [*map(torch.from_numpy, arrays)]
 
     def at_once() -> list[Tensor]:
-        # Each starts at a multiple of 16 bytes, as a tensor of its own would.
-        starts = np.cumsum([0, *(-(-array.nbytes // 16) * 16 for array in arrays)]).tolist()
-        buffer = np.zeros(starts[-1] + 16, np.uint8)
+        # Each starts at a multiple of 8 bytes, so that the buffer can be viewed as either type.
+        starts = [0, *itertools.accumulate(-(-array.nbytes // 8) * 8 for array in arrays)]
+        buffer = np.zeros(starts[-1] + 8, np.uint8)
         for array, start in zip(arrays, starts):
             buffer[start : start + array.nbytes].view(array.dtype)[:] = array.ravel()
         sent = upload(buffer.view(np.int64), device)
@@ -91,3 +104,23 @@ def upload_all(arrays: Sequence[np.ndarray], device: torch.device) -> list[Tenso
         ]
 
     return or_on_host(device, at_once, lambda: [upload(array, device) for array in arrays])
+
+
+def _separate(views: list[Tensor], device: torch.device) -> list[Tensor]:
+    """Give each view memory of its own, so that saving one result does not save the whole batch."""
+
+    def one_by_one() -> list[Tensor]:
+        return [view if view._base is None else view.clone() for view in views]
+
+    def at_once() -> list[Tensor]:
+        # A `_foreach` operation takes one launch if its tensors have one type. Before torch 2.1 it
+        # mishandles empty ones on CUDA.
+        bits = {i: v.view(torch.int32) for i, v in enumerate(views) if _has_whole_words(v)}
+        copies = dict(zip(bits, torch._foreach_mul([*bits.values()], 1) if bits else ()))
+        return [copies[i].view(v.dtype) if i in bits else v.clone() for i, v in enumerate(views)]
+
+    return one_by_one() if device == CPU else or_on_host(device, at_once, one_by_one)
+
+
+def _has_whole_words(view: Tensor) -> bool:
+    return view.numel() > 0 and view.element_size() >= 4 and view.is_contiguous()

@@ -33,6 +33,8 @@ class Frames(NamedTuple):
 
     img_shape: Tensor  # height and width
     scale_factor: Tensor | None  # width and height; None leaves the boxes in the input's pixels
+    #: Width and height at which corrected boxes stop, in their own pixels. None takes img_shape's.
+    image_size: Tensor | None = None
 
 
 class Padded(NamedTuple):
@@ -76,7 +78,7 @@ def detect(processor: PostProcessor, call: Call, outputs: Outputs, frames: Frame
     classes = len(levels) if by_level else levels[0].cls.channels
 
     def one_image(levels: list[Level], priors: list[Any], frames: Frames, image: Tensor) -> Any:
-        size, scale = (_row_of(image, rows) for rows in frames)
+        size, scale, extent = (_row_of(image, rows) for rows in frames)
 
         def decode(picks: Sequence[Tensor]) -> list[Tensor]:
             return [part[:-1] for part in recorded(*_joined((picks, spares)), size)]
@@ -95,7 +97,8 @@ def detect(processor: PostProcessor, call: Call, outputs: Outputs, frames: Frame
         if scale is not None:  # rounded as the installed mmdet does
             boxes = boxes / scale.repeat(2) if MMDET2 else boxes * (1 / scale).repeat(2)
         factors, labels = decoded[0] if decoded else factors, picks[2] if by_level else labels
-        extent = torch.stack((size[1], size[0])) / (1 if scale is None else scale)
+        if extent is None:
+            extent = torch.stack((size[1], size[0])) / (1 if scale is None else scale)
         return pipeline.run(boxes, scores, labels, factors, options.stages, classes, extent)
 
     return _each_image(one_image, (levels, priors, frames), options.stages.limits.max_per_img)

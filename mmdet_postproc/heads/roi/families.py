@@ -19,6 +19,9 @@ from ..tensors import merged_views
 from .box_mixin import last_box_head
 from .sparse import predict_sparse
 
+if not MMDET2:
+    from ..v3.fields import add_empty_fields
+
 
 class RoI(Family):
     package = 'mmdet.models.roi_heads'
@@ -52,6 +55,22 @@ class RoI(Family):
         with asking([worker] * MMDET2, Request(wants_all=False, metas=metas)):
             return PostProcessor(worker).must_be_reached(lambda: stock(*args, **kwargs))
 
+    def predict_bbox(self, *args: Any, **kwargs: Any) -> Any:
+        """Only on mmdet 3, whose RoI heads skip the box head if a batch has no proposals."""
+        batch = self.detect_boxes(*args, **kwargs)
+        cfg = next(filter(compatibility.is_test_cfg, (*args, *kwargs.values())), None)
+        if cfg is None or compatibility.exporter() is not None:
+            return batch
+        if not any(map(len, batch)):
+            worker = self.worker()
+            names = PostProcessor(worker).options(cfg).extra_fields
+            for found in batch:
+                add_empty_fields(found, names, worker.num_classes)
+        return batch
+
+    def detect_boxes(self, *args: Any, **kwargs: Any) -> Any:
+        return self.head.postproc_stock().predict_bbox(*args, **kwargs)
+
 
 class Grid(RoI):
     heads = ['grid_roi_head.GridRoIHead']
@@ -73,7 +92,7 @@ class Sparse(RoI):
             return predict_sparse(self.head, PREDICT, args, kwargs)
         return super().predict(*args, **kwargs)
 
-    def predict_bbox(self, *args: Any, **kwargs: Any) -> Any:
+    def detect_boxes(self, *args: Any, **kwargs: Any) -> Any:
         return predict_sparse(self.head, 'predict_bbox', args, kwargs)
 
 

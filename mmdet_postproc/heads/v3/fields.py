@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Sequence
 
 import mmengine
+from mmengine.structures import InstanceData
 
 from ...core.options.parse import EXTRA_FIELDS
 from ...core.select import Outputs, Rows, Selected
@@ -22,6 +23,16 @@ def extra_fields(names: Sequence[str], outputs: Outputs, selected: Selected) -> 
         else:
             fields[name] = getattr(selected, name).copy()
     return fields
+
+
+def add_empty_fields(results: InstanceData, names: Sequence[str], classes: int) -> None:
+    """For the result that mmdet makes by itself when an RoI head gets no proposals."""
+    for name in names:
+        _teach_inferencer()
+        is_scores = name == 'class_scores'
+        results[name] = (
+            results.scores.new_zeros(0, classes) if is_scores else results.labels.clone()
+        )
 
 
 @functools.lru_cache(maxsize=None)

@@ -6,6 +6,8 @@ import functools
 from typing import Any, Mapping, Sequence
 
 import numpy as np
+from mmcv.transforms import TestTimeAug
+from mmdet.datasets.transforms import PackDetInputs
 from mmdet.models.test_time_augs import DetTTAModel
 from mmdet.structures.bbox import get_box_tensor
 from mmengine.structures import InstanceData
@@ -113,15 +115,34 @@ def _mirrored_shape(meta: Mapping[str, Any]) -> list[float]:
     return shape
 
 
-def keep_flips_in_metas() -> None:
-    """mmdet's transforms note how they moved an image, but ``meta_keys`` usually drop that."""
-    from mmdet.datasets.transforms import PackDetInputs
+class _PackView:
+    """The last step of a view's pipeline, which also keeps the keys that say how it was flipped."""
 
-    construct = PackDetInputs.__init__
+    def __init__(self, pack: PackDetInputs) -> None:
+        self.pack = pack
+
+    def __call__(self, results: dict[str, Any]) -> dict[str, Any]:
+        geometry = {key: results[key] for key in _FLIP_KEYS if key in results}
+        packed = self.pack(results)
+        packed['data_samples'].set_metainfo(geometry)
+        return packed
+
+    def __repr__(self) -> str:
+        return repr(self.pack)
+
+
+def keep_flips_in_views() -> None:
+    """``meta_keys`` usually drop ``homography_matrix``, which alone tells if padding was flipped.
+
+    Only the pipelines inside a ``TestTimeAug`` are affected, and their transforms stay as they are.
+    """
+    construct = TestTimeAug.__init__
 
     @functools.wraps(construct)
-    def construct_with_flips(self: Any, *args: Any, **kwargs: Any) -> None:
+    def construct_with_flips(self: TestTimeAug, *args: Any, **kwargs: Any) -> None:
         construct(self, *args, **kwargs)
-        self.meta_keys = tuple(dict.fromkeys((*self.meta_keys, *_FLIP_KEYS)))
+        for view in self.subroutines:
+            if view.transforms and isinstance(view.transforms[-1], PackDetInputs):
+                view.transforms[-1] = _PackView(view.transforms[-1])
 
-    PackDetInputs.__init__ = construct_with_flips
+    TestTimeAug.__init__ = construct_with_flips
