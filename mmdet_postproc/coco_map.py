@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import importlib
+from collections import Counter
 from typing import Any, Mapping, NamedTuple
 
 import numpy as np
 
 from .errors import InputError
+
+#: How many detections of an image count for LVIS, whatever their classes.
+LVIS_MAX_DETECTIONS = 300
 
 
 class CocoMap(NamedTuple):
@@ -37,6 +41,10 @@ def coco_map(
     The four arrays have an entry for each detection. ``boxes`` are x, y, width and height. As in
     pycocotools, the best 100 detections of each class in an image count, and those of a category
     that the ground truth does not list are left out.
+
+    If the images have ``verified_category_ids``, as ``Truth.as_coco`` gives them for federated
+    labels, the rules are LVIS's: an image's best 300 detections count, and in other categories
+    only those that match.
     """
     library = import_extra('faster_coco_eval')
     try:
@@ -66,6 +74,14 @@ def coco_map(
         if category in categories:
             found.append(_annotation(images[image], categories[category], box, score=score))
 
+    verified = {
+        images[entry['id']]: {categories[each] for each in entry['verified_category_ids']}
+        for entry in ground_truth['images']
+        if 'verified_category_ids' in entry
+    }
+    if verified:
+        objects, found = _federated(objects, found, verified)
+
     def data_set(annotations: list[dict[str, Any]]) -> Any:
         for number, annotation in enumerate(annotations, 1):
             annotation['id'] = number
@@ -78,12 +94,31 @@ def coco_map(
         )
 
     evaluation = library.COCOeval_faster(data_set(objects), data_set(found), 'bbox')
-    params = evaluation.params
-    params.areaRng, params.areaRngLbl, params.maxDets = params.areaRng[:1], ['all'], [100]
+    params, most = evaluation.params, LVIS_MAX_DETECTIONS if verified else 100
+    params.areaRng, params.areaRngLbl, params.maxDets = params.areaRng[:1], ['all'], [most]
     evaluation.evaluate()
     evaluation.accumulate()
     precision = np.asarray(evaluation.eval['precision'])  # IoU first; -1 for an absent class
     return CocoMap(*(float(part[part > -1].mean()) for part in (precision, precision[0])))
+
+
+def _federated(
+    objects: list[dict[str, Any]], found: list[dict[str, Any]], verified: Mapping[int, set[int]]
+) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """The annotations and detections under which COCO's rules give LVIS's result."""
+    present = {(entry['image_id'], entry['category_id']) for entry in objects}
+    # A detection that matches no object then lies in a crowd.
+    partial = [(image, own) for image, own in present if own not in verified[image]]
+    crowds = [_annotation(*place, (-1e6, -1e6, 2e6, 2e6), iscrowd=1) for place in partial]
+    counts: Counter[int] = Counter()
+    kept = []
+    for entry in sorted(found, key=lambda entry: -entry['score']):
+        image, category = place = entry['image_id'], entry['category_id']
+        counts[image] += 1
+        is_judged = place in present or category in verified[image]
+        if is_judged and counts[image] <= LVIS_MAX_DETECTIONS:
+            kept.append(entry)
+    return objects + crowds, kept
 
 
 def _numbered(entries: Any) -> dict[Any, int]:

@@ -6,7 +6,25 @@ import os
 import uuid
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO, Iterator, Mapping
+from typing import IO, Iterable, Iterator, Mapping
+
+from .errors import InputError
+
+#: Configs and checkpoints, which no command writes under a name that the user gives.
+_NEVER_OUTPUTS = ('.py', '.pth', '.pt')
+
+
+def require_safe_output(option: str, out: Path, protected: Iterable[str | Path]) -> None:
+    """Refuse an output that would replace a folder, a config, a checkpoint or a protected file."""
+    if not out.exists():
+        return
+    if not out.is_file():
+        raise InputError(f'{out}: {option} must be a regular file')
+    for path in protected:
+        if os.path.exists(path) and out.samefile(path):
+            raise InputError(f'{option} would overwrite {path}: choose another name')
+    if out.suffix.lower() in _NEVER_OUTPUTS:
+        raise InputError(f'{option} would overwrite the config or checkpoint {out}')
 
 
 @contextmanager

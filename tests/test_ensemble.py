@@ -153,27 +153,41 @@ def changed(entries, key, change):
 @pytest.mark.parametrize(
     'key, change, cause',
     [
-        ('category_id', lambda old: old - 1, 'of 1.json count from 0'),
-        ('category_id', lambda old: str(old - 1), 'of 1.json count from 0'),
-        ('category_id', {1: 1, 2: 3, 3: 2}.get, 'have the category id [23] in .* have [23] in'),
-        ('category_id', {1: 1, 2: 2, 3: 90}.get, 'have the category id'),
+        ('category_id', lambda old: old - 1, r'Give --category-map (\+1|0-based) '),
+        ('category_id', lambda old: str(old - 1), r'Give --category-map (\+1|0-based) '),
+        ('category_id', lambda old: old + 1, 'Give --category-map -1 '),
+        ('category_id', {1: 1, 2: 3, 3: 2}.get, 'Give --category-map (2=3,3=2|3=2,2=3) '),
         ('image_id', lambda old: old + 100, 'no image in common|is not in gt.json'),
         ('bbox', lambda box: [x / 640 for x in box], 'of 1.json are normalised.*in pixels'),
-        ('bbox', lambda b: [*b[:2], b[0] + b[2], b[1] + b[3]], 'of 1.json are x1, y1, x2, y2'),
+        ('bbox', lambda b: [*b[:2], b[0] + b[2], b[1] + b[3]], 'Give --box-format xyxy '),
+        ('bbox', lambda b: [b[0] + b[2] / 2, b[1] + b[3] / 2, *b[2:]], 'Give --box-format cxcywh '),
     ],
 )
 def test_files_that_cannot_belong_together(key, change, cause, against, capsys):
+    """The option that an error names gives the result of a clean file."""
     labels = ['--ann', write('gt.json', scene_truth())] if against == 'the labels' else []
-    first = [] if labels else detector(0)
-    assert ensemble([first, changed(detector(1), key, change)], *labels) is None
-    assert re.search(cause, capsys.readouterr().err)
+    files = [detector(0), changed(detector(1), key, change)]
+    assert ensemble(files, *labels) is None
+    error = capsys.readouterr().err
+    assert re.search(cause, error)
     assert not os.path.exists('out')
+    for option, value in re.findall(r'Give (--category-map|--box-format) (\S+) for', error):
+        usual = 'same' if option == '--category-map' else 'xywh'
+        mended = ensemble(files, *labels, option, usual, value)
+        clean = ensemble([detector(0), detector(1)], *labels)
+        assert [entry['category_id'] for entry in mended] == [e['category_id'] for e in clean]
+        np.testing.assert_allclose(*([e['bbox'] for e in f] for f in (mended, clean)), atol=1e-3)
 
 
-def test_few_boxes_that_count_from_zero_are_refused_too(capsys):
-    files = [[detection(category=c + i, bbox=(50 * c, 9, 9, 9)) for i in (0, 1)] for c in (0, 1)]
-    assert ensemble(files) is None
-    assert 'count from 0' in capsys.readouterr().err
+def test_a_class_that_one_model_always_mistakes_is_fused_and_reported(capsys):
+    assert ensemble([detector(0), changed(detector(1), 'category_id', {1: 1, 2: 2, 3: 90}.get)])
+    assert 'give --category-map 90=3' in capsys.readouterr().out
+
+
+def test_models_that_find_different_objects_are_fused(capsys):
+    left, right = ([e for e in detector(0) if (e['bbox'][0] > 320) == side] for side in (0, 1))
+    assert len(ensemble([left, right])) == len(detector(0))
+    assert '1.json does not match 0.json' in capsys.readouterr().out
 
 
 def test_a_file_may_lack_categories():
@@ -182,18 +196,40 @@ def test_a_file_may_lack_categories():
     assert {entry['category_id'] for entry in ensemble(files)} == {0, 1, 2}
 
 
-def test_a_file_that_was_run_on_half_of_the_images_has_no_say_in_the_rest(capsys):
-    whole = detector(0)
-    assert ensemble([whole, [entry for entry in whole if entry['image_id'] < 20]]) == whole
-    assert '1.json covers 20 of 40 images. It is taken not to' in capsys.readouterr().out
+@pytest.mark.parametrize('missing', [1, 4, 5, 10, 11, 20, 39])
+def test_a_missing_image_has_one_meaning_and_a_large_gap_asks_for_it(missing, capsys):
+    whole = [detection(image, score=0.9) for image in range(40)]
+
+    def last_score(*args):
+        fused = ensemble([whole, whole[:-missing]], *args)
+        return fused and fused[-1]['score']
+
+    assert last_score() == (0.45 if missing <= 10 else None)
+    assert '--missing-images skip' in ''.join(capsys.readouterr())
+    assert last_score('--missing-images', 'empty') == 0.45
+    assert last_score('--missing-images', 'skip') == 0.9
 
 
-def test_a_file_that_found_nothing_in_empty_images_has_a_say(capsys):
-    false = [detection(image, 1, score=0.2) for image in range(40, 80)]
-    assert ensemble([detector(0) + false, detector(1)])[-40:] == changed(
-        false, 'score', lambda _: 0.1
-    )
-    assert '1.json covers 40 of 80 images. It is taken to have' in capsys.readouterr().out
+@pytest.mark.parametrize(
+    'args', ['--conf-type avg', '--conf-type avg --iou-thr 0.3', '--method nms']
+)
+def test_a_fit_is_never_below_the_best_file(args, capsys):
+    """Fusing the good file with nothing would merge its boxes with their weak duplicates."""
+    files, labels = [detector(0, 2), detector(1, 7)], ('--ann', write('gt.json', scene_truth()))
+    fitted = ensemble(files, *labels, *args.split(), '--save-fit', 'fit.json')
+    (best, _, result), text = printed_map(capsys)
+    assert result >= best
+    assert ('the best file alone.' in text) == (fitted == files[0])
+    assert ensemble(files, *args.split(), '--load-fit', 'fit.json') == fitted
+
+
+def test_a_stored_fit_of_version_1_gives_the_best_file_as_it_is():
+    own = dict(calibration=[], score_deciles=[0.5] * 9)
+    files = [dict(own, name=f'{index}.json', weight=1.0 - index) for index in (0, 1)]
+    options = dict(type='wbf', conf_type='avg', skip_box_thr=0.0)
+    write('fit.json', dict(version=1, options=options, files=files))
+    fused = ensemble([detector(0), detector(1)], '--conf-type', 'avg', '--load-fit', 'fit.json')
+    assert fused == detector(0)
 
 
 def test_a_fit_holds_up_and_serves_files_without_labels(capsys):
@@ -318,6 +354,12 @@ def test_wrong_arguments_get_one_line(capsys, monkeypatch):
     for args, cause in [
         (['--out', 'link.json'], 'would overwrite'),
         (['--out', '.'], 'regular file'),
+        (['--out', write('tuned.py', b'model = {}')], 'would overwrite the config'),
+        (['--category-map', '+1', '+1'], 'one for each of the 1'),
+        (['--category-map', 'cat'], 'pairs such as'),
+        (['--category-map', '0-based'], 'give --ann'),
+        (['--ann', '.'], 'convert VOC or YOLO labels'),
+        (['--ann', write('1.xml', b'<annotation/>')], 'convert VOC or YOLO labels'),
         (['--weights', '1', '2'], 'one weight for each'),
         (['--method', 'nms', '--conf-type', 'avg'], 'conf_type'),
         (['--save-fit', 'fit.json'], 'give --ann'),

@@ -38,6 +38,7 @@ FOR_MMDEPLOY = (
     *('onnx==1.14.*', 'onnxruntime==1.16.*', 'protobuf<=3.20.2'),
     *('aenum', 'grpcio', 'multiprocess', 'prettytable'),
 )
+LVIS = 'lvis==0.5.3'  # for mmdet's LVIS data sets, and as the reference for federated labels
 
 STACKS = {
     # `mmdet::` bases in configs need pkg_resources, which setuptools 81 dropped.
@@ -45,18 +46,19 @@ STACKS = {
         conda=('python 3.10.*', 'mmcv 2.1.0.* cpu*', 'pytorch 2.1.2.* cpu*', 'mmdet 3.3.0.*',
                'numpy <2', 'setuptools <81'),
         pip=('numpy<2', 'lap', *FOR_MMDEPLOY),
-        pip_alone=('mmdeploy==1.3.1', 'openvino==2024.6.0'),
+        pip_alone=('mmdeploy==1.3.1', 'openvino==2024.6.0', LVIS),
     ),
     'mmdet2': Stack(
         conda=('python 3.8.*', 'mmcv-full 1.5.3.* cpu*', 'pytorch 1.11.* cpu*', 'torchvision',
                'setuptools <70', 'yapf <0.40.2'),
         pip=('mmdet==2.28.2', *FOR_MMDEPLOY),
-        pip_alone=('mmdeploy==0.14.0',),
+        pip_alone=('mmdeploy==0.14.0', LVIS),
     ),
     'onedl': Stack(
         conda=('python 3.11.*', 'mmcv 2.2.0.* cpu*', 'pytorch 2.10.* cpu*', 'torchvision',
                'setuptools <81'),
         pip=('onedl-mmdetection==3.5.1', 'opencv-python-headless', 'lap', 'onnx', 'onnxruntime'),
+        pip_alone=(LVIS,),
     ),
 }  # fmt: skip
 

@@ -10,17 +10,19 @@ from typing import Any
 
 from tqdm import tqdm
 
-from ..coco_files import Catalog, Results, Truth, read_results, read_truth, write_results
-from ..coco_files.agreement import check_agreement
+from .. import coco_files
+from ..coco_files import Catalog, Conventions, ResultFile, Results, Truth
 from ..coco_map import import_extra
 from ..core.options import Classes, HeadTraits, Stages, parse_nms, parse_stages, values
 from ..core.options.nms import METHODS
 from ..ensemble import summary
 from ..ensemble.coverage import coverage
-from ..ensemble.fit import fit
+from ..ensemble.fit import fit, winner
 from ..ensemble.fit_file import load_fit, save_fit
 from ..ensemble.fusion import Ensemble, Member
 from ..errors import InputError
+from ..files import require_safe_output
+from . import result_options
 
 #: Below this, a weak model's boxes pull those of a strong one off their objects.
 _MATCHED_IOU = 0.75
@@ -56,6 +58,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add('--conf-thr', type=float, help='drop the results that score lower')
     add('--max-per-class', type=int, help='in each image (default: no limit)')
     add('--max-per-img', type=int, help='default: no limit')
+    reading = parser.add_argument_group('reading the files')
+    result_options.add_conventions(reading, several_files=True)
+    result_options.add_image_options(reading)
 
 
 def _setting(text: str) -> tuple[str, Any]:
@@ -78,45 +83,53 @@ def run(args: argparse.Namespace) -> int:
     if args.save_fit and not args.ann:
         raise InputError('--save-fit needs the labels of these images: give --ann')
     _check_outputs(args)
+    conventions = result_options.conventions(args, len(paths))
 
     if args.ann:
         import_extra('faster_coco_eval')
-    truth = read_truth(args.ann) if args.ann else None
+    truth = coco_files.read_truth(args.ann) if args.ann else None
     catalog = truth.catalog if truth else Catalog()
-    models = _read(paths, catalog, truth)
+    models, doubts = _read(paths, conventions, catalog, truth)
     images = truth.image_count if truth else len(catalog.images.spellings)
-    covered = coverage(paths, models, images)
+    covered = coverage(paths, models, images, args.missing_images)
     stages = _stages(args, max(len(catalog.categories.spellings), 1))
-    ensemble = Ensemble(models, covered.has_say, stages, min_score)
+    is_fitted = bool(args.save_fit or saved)
+    ensemble = Ensemble(models, covered.has_say, stages, min_score, is_fitted)
     choices = fit(ensemble, truth) if truth and args.save_fit else []
     if choices:
-        members = summary.winner(choices).members
+        members = winner(choices).members
         save_fit(args.save_fit, members, paths, models, options)
     elif saved:
         saved.check_order(paths, models)
         members = saved.members
     fused = ensemble.results(members)
     args.out.parent.mkdir(parents=True, exist_ok=True)
-    write_results(args.out, fused, catalog)
+    coco_files.write_results(args.out, fused, catalog)
 
     for line in itertools.chain(
         summary.table([*paths, args.out], [*models, fused], members, images, truth, bool(choices)),
         summary.gaps(paths, covered),
+        (f'{doubt}.' for doubt in doubts),
         summary.held_out(choices, args.save_fit) if choices else (),
     ):
         print(line, flush=True)
     return 0
 
 
-def _read(paths: list[Path], catalog: Catalog, truth: Truth | None) -> list[Results]:
-    models = []
-    for path in tqdm(paths, desc='Reading', unit=' files', delay=1, leave=False):
-        models.append(read_results(path, catalog))
+def _read(
+    paths: list[Path], conventions: list[Conventions], catalog: Catalog, truth: Truth | None
+) -> tuple[list[Results], list[str]]:
+    """The files' detections, and any doubts that they belong together."""
+    files, doubts = [], []
+    progress = tqdm(paths, desc='Reading', unit=' files', delay=1, leave=False)
+    for path, own in zip(progress, conventions):
+        files.append(ResultFile(path, coco_files.read_results(path, catalog, own), own))
         if truth is not None:
-            truth.check(path, models[-1])
-    for pair in itertools.combinations(zip(paths, models), 2):
-        check_agreement(pair, catalog)
-    return models
+            doubts += coco_files.check_against_truth(files[-1], truth)
+    for earlier, later in itertools.combinations(files if truth is None else (), 2):
+        doubts += coco_files.check_against_results(later, earlier, catalog)
+        coco_files.check_against_results(earlier, later, catalog)  # for its box format
+    return [file.results for file in files], doubts
 
 
 def _nms(args: argparse.Namespace) -> dict[str, Any]:
@@ -145,8 +158,5 @@ def _check_outputs(args: argparse.Namespace) -> None:
     if args.save_fit and args.save_fit.resolve() == args.out.resolve():
         raise InputError(f'{args.out}: --out and --save-fit must be different files')
     for option, out in (('--out', args.out), ('--save-fit', args.save_fit)):
-        if out and out.exists():
-            if not out.is_file():
-                raise InputError(f'{out}: {option} must be a regular file')
-            for path in filter(out.samefile, inputs):
-                raise InputError(f'{out}: {option} would overwrite the input {path}')
+        if out:
+            require_safe_output(option, out, inputs)

@@ -12,9 +12,13 @@ from ..tuning import Plan, Result, steps, tune, tune_results
 from ..tuning.plan import OBJECTIVES, REFINEMENTS, THRESHOLD_OBJECTIVES
 from ..tuning.report.summary import summary
 from ..tuning.work_dir import OUTPUTS
+from . import result_options
 
 _FOR_A_NETWORK = ('config', 'checkpoint', 'split', 'store', 'launcher', 'cfg_options')
-_FOR_A_FILE = ('results', 'ann', 'images')
+_FOR_A_FILE = (
+    *('results', 'ann', 'images'),
+    *('category_map', 'box_format', 'match_by_stem', 'missing_images'),
+)
 _USAGE = 'give CONFIG and CHECKPOINT, or --results and --ann'
 
 
@@ -30,10 +34,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add('--launcher', choices=('none', 'pytorch'), help='pytorch under torchrun')
     runtime.add_cfg_options(network)
 
-    add = parser.add_argument_group('from a COCO results file, without mmdet').add_argument
+    file = parser.add_argument_group('from a COCO results file, without mmdet')
+    add = file.add_argument
     add('--results', type=Path, metavar='RESULTS.json')
     add('--ann', type=Path, metavar='GT.json')
     add('--images', type=Path, metavar='DIR', help="the image files, for the report's pictures")
+    result_options.add_conventions(file)
+    result_options.add_image_options(file)
 
     add = parser.add_argument_group('the search').add_argument
     add('--objective', choices=OBJECTIVES, default=Plan.objective, help='default: %(default)s')
@@ -42,13 +49,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=THRESHOLD_OBJECTIVES,
         help='for map: the objective of the thresholds on top of it (default: f1)',
     )
+    add(
+        '--beta',
+        type=float,
+        metavar='B',
+        help='for f1: optimise F-beta, in which recall counts B times as much as precision',
+    )
     add('--precision', type=float, help='the target of recall-at-precision (default: 0.9)')
     add(
         '--each-class',
         nargs='*',
         type=_target,
         metavar='NAME=TARGET',
-        help='hold each class to --precision, or the named ones to targets of their own',
+        help='a precision floor for the named classes, such as person=0.85; for '
+        'recall-at-precision, the others are held to --precision',
     )
     for option, value, what in (
         ('--calibrate', True, 'fit a score calibration (the default for map and --results)'),
@@ -90,6 +104,7 @@ def run(args: argparse.Namespace) -> int:
     if result is not None:
         written = [name for name in OUTPUTS if (args.work_dir / name).exists()]
         print(f'\n{summary(result)}\n\nIn {args.work_dir}: {", ".join(written)}')
+        print('report.html has the steps of the search, pictures, and curves for each class.')
     return 0
 
 
@@ -101,6 +116,7 @@ def _tune(args: argparse.Namespace) -> Result | None:
     if network and file:
         raise OptionError(f'{min(network)} and {min(file)} do not go together: {_USAGE}')
     if args.results and args.ann:
+        file.update(result_options.conventions(args)[0]._asdict())
         return tune_results(**file, work_dir=args.work_dir, plan=_plan(args))
     if args.config and args.checkpoint:
         return tune(**network, work_dir=args.work_dir, plan=_plan(args))

@@ -1,112 +1,190 @@
-"""Whether two files can describe the same objects: in one unit, with the same category ids."""
+"""Refusing a result file that hardly matches the annotations or another file, with the cause.
+
+The cause is found by reading the file in other ways, until one matches. The file is never used in
+that way unasked: the error names the option.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
 from pathlib import Path
-from typing import Sequence
+from typing import Iterator, NamedTuple
 
 import numpy as np
 
 from ..box_units import are_normalised
 from ..errors import InputError
-from .ids import Catalog
+from .conventions import POSITIONS, Conventions, as_xywh, mapped_category
+from .file_names import FileNames
+from .ids import Catalog, id_meaning
+from .matching import Count, Reference
 from .results import Results
+from .truth import Truth
 
-#: The evidence is the best boxes of some images.
-_IMAGES, _BOXES = 200, 30
-_SAME_OBJECT_IOU = 0.7
-#: Two ids are one category if this many objects, and this share of those of either, have both.
-_ENOUGH_OBJECTS, _NEARLY_ALL = 10, 0.9
-_ENOUGH_BOXES = 50
-_REMEDY = 'Write all files with the category ids of one annotation file'
+#: How many of an image's best boxes are matched. A result file also offers only its best.
+_TOP_AGAINST_TRUTH, _TOP_AGAINST_RESULTS, _TOP_OFFERED = 10, 3, 30
+#: Fewer boxes than this prove nothing.
+_MIN_BOXES = 5
+#: A file that matches a little is refused too if another reading matches this many times more.
+_TIMES_BETTER = 6
+#: The same for ids that ignore the gaps in the annotations', and so are right up to the first gap.
+_TIMES_BETTER_WITH_GAPS = 1.25
+#: Two categories are reported as confused from this many objects, and this fraction of them.
+_MIN_CONFUSED, _CONFUSED_FRACTION = 10, 0.9
+_GIVE_PAIRS = 'give --category-map OLD=NEW,OLD=NEW,... for this file'
+_BOX_FORMATS = {'xyxy': 'x1, y1, x2, y2', 'cxcywh': 'centre x, centre y, width, height'}
 
 
-def check_agreement(files: Sequence[tuple[Path, Results]], catalog: Catalog) -> None:
-    """Refuse the two ``files`` if they clearly cannot belong together."""
-    (path, ours), (other_path, theirs) = files
-    names = path, other_path
-    shared = np.intersect1d(_present(ours.images), _present(theirs.images))[:_IMAGES]
-    samples = [each.take(np.isin(each.images, shared)) for each in (ours, theirs)]
-    are_normalised({str(name): each.corners() for name, each in zip(names, samples)})
-    pairs = _categories_of_shared_objects(samples[0], samples[1], shared, catalog)
-    ids = [set(catalog.categories.spelled(_present(each.categories))) for each in (ours, theirs)]
+class ResultFile(NamedTuple):
+    path: Path
+    results: Results
+    conventions: Conventions
 
-    swapped = Counter({pair[::-1]: n for pair, n in pairs.items()})
-    for one, other, by_pair in ((0, 1, pairs), (1, 0, swapped)):
-        if _holds_corners(samples[one].boxes, samples[other].boxes):
+
+class _Reading(NamedTuple):
+    """Another way to read a file."""
+
+    results: Results
+    cause: str
+    option: str
+    times_better: float = _TIMES_BETTER
+
+
+def check_against_truth(file: ResultFile, truth: Truth) -> list[str]:
+    """Refuse results that cannot be meant for these annotations, and return any doubts."""
+    path, results, catalog = file.path, file.results, truth.catalog
+    for stranger in results.images[results.images >= truth.image_count][:1]:
+        raise InputError(
+            f'{path}: image {catalog.images.spellings[stranger]!r} is not in {truth.path}, as an '
+            'id or as a file name. Give the annotations of the images that the detector ran on'
+        )
+    blank = np.ones(len(truth.images)), np.full(len(truth.images), None)
+    objects = Results(truth.images, truth.categories, truth.boxes, *blank).take(~truth.crowds)
+    reference = Reference(objects, _TOP_AGAINST_TRUTH, None, truth.verified is not None)
+    count = _check_readings(file, reference, truth.path, catalog)
+
+    known = results.categories < catalog.categories.in_truth
+    if len(known) and not known.any():
+        raise InputError(f'{path}: none of its category ids is in {truth.path}: {_GIVE_PAIRS}')
+    evidence = count.boxes if count.matched else min(len(results.scores), len(objects.scores))
+    if evidence >= _MIN_BOXES and not count.is_match:
+        raise InputError(_no_match(file, reference, truth.path, count))
+    return list(_confusions(file, reference, truth.path, catalog))
+
+
+def check_against_results(file: ResultFile, other: ResultFile, catalog: Catalog) -> list[str]:
+    """The same for two result files. As each may have found what the other has missed, only a
+    reading that matches far better refuses one."""
+    if other.conventions.category_map is not None:  # then the user has compared their ids
+        file = file._replace(conventions=file.conventions._replace(category_map='same'))
+    reference = Reference(other.results, _TOP_AGAINST_RESULTS, _TOP_OFFERED)
+    count = _check_readings(file, reference, other.path, catalog)
+    if count.boxes >= _MIN_BOXES and not count.is_match:
+        return [_no_match(file, reference, other.path, count)]
+    return list(_confusions(file, reference, other.path, catalog))
+
+
+def _check_readings(file: ResultFile, reference: Reference, other: Path, catalog: Catalog) -> Count:
+    """How the file matches as it is read. It is refused if another reading is far better."""
+    boxes = {str(file.path): file.results, str(other): reference.boxes}
+    are_normalised({name: own.take(_spread(own)).corners() for name, own in boxes.items()})
+    count = reference.match(file.results)
+    readings = _category_readings(file, catalog)
+    if _TIMES_BETTER * count.matched <= count.boxes or not count.is_match:
+        readings += _other_readings(file, catalog)
+    else:
+        readings = [each for each in readings if each.times_better < _TIMES_BETTER]
+    counts = [(reference.match(reading.results), reading) for reading in readings]
+    for better, reading in sorted(counts, key=lambda pair: -pair[0].matched):
+        times = reading.times_better if count.is_match else 1
+        if better.is_match and better.matched >= times * count.matched + _MIN_BOXES:
             raise InputError(
-                f'the boxes of {names[one]} are x1, y1, x2, y2, unlike those of {names[other]}: '
-                'a bbox must be x, y, width, height'
+                f'{file.path} does not match {other}: {reading.cause}. Give {reading.option} for '
+                f'this file: {better.matched:,} of its best boxes then match, instead of '
+                f'{count.matched:,}'
             )
-        if _counts_from_zero(ids[one], ids[other], by_pair):
+    return count
+
+
+def _spread(results: Results, count: int = 10_000) -> slice:
+    return slice(None, None, len(results.scores) // count + 1)
+
+
+def _category_readings(file: ResultFile, catalog: Catalog) -> list[_Reading]:
+    if file.conventions.category_map is not None:
+        return []
+    ids = catalog.categories
+    listed = ids.spellings[: ids.in_truth]
+    causes = {
+        rule: f"its category ids are positions in the annotations' list, counted from {first}"
+        for rule, first in POSITIONS.items()
+        if listed
+    }
+    causes.update({'+1': 'its category ids are 1 lower', '-1': 'its category ids are 1 higher'})
+    readings = []
+    for rule, cause in causes.items():
+        new = (mapped_category(old, rule, listed) for old in ids.spellings)
+        found = (None if each is None else ids.find(each) for each in new)
+        table = np.array([len(ids.spellings) if n is None else n for n in found], np.int64)
+        keeps_first = len(table) > 0 and table[0] == 0
+        times = _TIMES_BETTER_WITH_GAPS if keeps_first else _TIMES_BETTER
+        results = file.results._replace(categories=table[file.results.categories])
+        readings.append(_Reading(results, cause, f'--category-map {rule}', times))
+    return readings
+
+
+def _other_readings(file: ResultFile, catalog: Catalog) -> Iterator[_Reading]:
+    results, images = file.results, catalog.images
+    if file.conventions.box_format is None:
+        for name, meaning in _BOX_FORMATS.items():
+            cause = f'its boxes are {meaning}, not x, y, width, height'
+            boxes = as_xywh(results.boxes, name)
+            yield _Reading(results._replace(boxes=boxes), cause, f'--box-format {name}')
+    if images.in_truth and not file.conventions.match_by_stem:
+        index = FileNames(images.names)
+        found = (index.find(str(id_meaning(each))).images for each in images.spellings)
+        table = np.array([own[0] if own else len(images.spellings) for own in found], np.int64)
+        cause = "its image ids are the stems of the images' file names"
+        yield _Reading(results._replace(images=table[results.images]), cause, '--match-by-stem')
+
+
+def _no_match(file: ResultFile, reference: Reference, other: Path, count: Count) -> str:
+    def without_categories(results: Results) -> Results:
+        return results._replace(categories=np.zeros_like(results.categories))
+
+    any_category = reference._replace(boxes=without_categories(reference.boxes))
+    if any_category.match(without_categories(file.results)).is_match:
+        cause = f'The boxes do, but their category ids differ: {_GIVE_PAIRS}'
+    else:
+        cause = (
+            'Most likely the files are of different images, such as two splits that use the same '
+            "ids; or the boxes are not in the original images' pixels"
+        )
+    return (
+        f'{file.path} does not match {other}: only {count.matched:,} of its {count.boxes:,} best '
+        f'boxes lie on a box of the same category, and {count.by_chance:.0f} would by chance. '
+        + cause
+    )
+
+
+def _confusions(
+    file: ResultFile, reference: Reference, other: Path, catalog: Catalog
+) -> Iterator[str]:
+    """A detector may well take one class for another. Only two that change places are refused."""
+    pairs, ids = reference.category_pairs(file.results), catalog.categories.spellings
+    totals: Counter[int] = Counter()
+    for (theirs, _), count in pairs.items():
+        totals[theirs] += count
+    confused = [
+        (ids[theirs], ids[ours])
+        for (theirs, ours), count in pairs.items()
+        if ours != theirs and count >= max(_MIN_CONFUSED, _CONFUSED_FRACTION * totals[theirs])
+    ]
+    for wanted, own in confused:
+        finding = f'The objects of category {wanted!r} in {other} are {own!r} in {file.path}'
+        if (own, wanted) in confused and file.conventions.category_map is None:
+            rule = ','.join(f'{old}={new}' for new, old in confused)
             raise InputError(
-                f'the category ids of {names[one]} count from 0, and those of {names[other]} '
-                f'from 1. {_REMEDY}'
+                f'{finding}, and the other way round. Give --category-map {rule} for that file'
             )
-    for (own, other), count in pairs.items():
-        if own != other and count >= _ENOUGH_OBJECTS:
-            either = sum(n for pair, n in pairs.items() if pair[0] == own or pair[1] == other)
-            if count >= _NEARLY_ALL * either:
-                raise InputError(
-                    f'the objects that have the category id {own!r} in {path} have {other!r} in '
-                    f'{other_path}. {_REMEDY}'
-                )
-
-
-def overlaps(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
-    """The IoU of each of our boxes with each of theirs, which are x, y, width, height."""
-    a, b = ours[:, None], theirs[None]
-    with np.errstate(all='ignore'):
-        ends = np.minimum(a[..., :2] + a[..., 2:], b[..., :2] + b[..., 2:])
-        shared = (ends - np.maximum(a[..., :2], b[..., :2])).clip(0).prod(2)
-        return np.nan_to_num(shared / (a[..., 2:].prod(2) + b[..., 2:].prod(2) - shared))
-
-
-def _categories_of_shared_objects(
-    ours: Results, theirs: Results, images: np.ndarray, catalog: Catalog
-) -> Counter:
-    """How often each pair of ids is the two files' best guess for one object."""
-    pairs: Counter = Counter()
-    spellings = catalog.categories.spellings
-    for image in images:
-        a, b = (_best(each, image) for each in (ours, theirs))
-        same = overlaps(a.boxes, b.boxes) > _SAME_OBJECT_IOU
-        partners = same.argmax(1)  # the first is the best
-        is_mutual = same.any(1) & (same.argmax(0)[partners] == np.arange(len(partners)))
-        for own, other in zip(a.categories[is_mutual], b.categories[partners[is_mutual]]):
-            pairs[spellings[own], spellings[other]] += 1
-    return pairs
-
-
-def _present(numbers: np.ndarray) -> np.ndarray:
-    return np.flatnonzero(np.bincount(numbers))
-
-
-def _best(results: Results, image: int) -> Results:
-    rows = np.flatnonzero(results.images == image)
-    return results.take(rows[np.argsort(-results.scores[rows], kind='stable')[:_BOXES]])
-
-
-def _holds_corners(boxes: np.ndarray, others: np.ndarray) -> bool:
-    """As x, y, width and height, every one of these boxes would be larger than its offset."""
-    own, other = ((each[:, 2:] >= each[:, :2]).all(1) for each in (boxes, others))
-    return len(own) >= _ENOUGH_BOXES and own.all() and other.mean() < 0.5
-
-
-def _counts_from_zero(ours: set, theirs: set, pairs: Counter) -> bool:
-    """A file may just lack category 0, so the objects that both files found have the last word."""
-    own, other = ({_whole(each) for each in ids} - {None} for ids in (ours, theirs))
-    if 0 not in own or 0 in other:
-        return False
-    steps = Counter({0: 0})
-    for (a, b), count in pairs.items():
-        if _whole(a) is not None and _whole(b) is not None:
-            steps[int(b) - int(a)] += count
-    if steps[0] or steps[1]:
-        return steps[1] > steps[0]
-    return len(own) > 1 and {each + 1 for each in own if each is not None} == other
-
-
-def _whole(spelling: int | str) -> int | None:
-    return int(spelling) if str(spelling).isdecimal() else None
+        yield f'{finding}. If that is only another id for them, give --category-map {own}={wanted}'

@@ -9,7 +9,6 @@ from typing import Any, Sequence
 import numpy as np
 
 from ..errors import InputError
-from .ids import Catalog
 
 #: Parsing takes about six times a file's size in memory.
 MAX_FILE_BYTES = 2 * 2**30
@@ -25,8 +24,10 @@ _NOT_JSON = {
 }
 
 
-def load(path: Path) -> Any:
-    """The content of a JSON file. JSON lines give a list."""
+def load(path: Path, expected: str) -> Any:
+    """The content of a JSON file. JSON lines give a list. ``expected`` goes into the errors."""
+    if path.is_dir():
+        raise InputError(f'{path} is a folder. {expected}')
     if path.stat().st_size > MAX_FILE_BYTES:
         raise InputError(f'{path}: larger than the limit of {MAX_FILE_BYTES >> 30} GiB')
     data = path.read_bytes()
@@ -38,7 +39,7 @@ def load(path: Path) -> Any:
     except UnicodeDecodeError as error:
         raise InputError(f'{path}: byte {error.start} is not text: save it as UTF-8 JSON') from None
     except (ValueError, RecursionError) as error:
-        raise InputError(f'{path}: not valid JSON: {error}') from None
+        raise InputError(f'{path}: not valid JSON: {error}. {expected}') from None
 
 
 def _parsed(data: bytes) -> Any:
@@ -59,19 +60,15 @@ def _parsed(data: bytes) -> Any:
 
 
 def columns(
-    path: Path, entries: list[Any], what: str, keys: Sequence[str], catalog: Catalog
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The images, categories and boxes of entries that must all have ``keys``."""
+    path: Path, entries: list[Any], what: str, keys: Sequence[str]
+) -> tuple[list[Any], list[Any], np.ndarray]:
+    """The image ids, category ids and boxes of entries that must all have ``keys``."""
     for number, entry in enumerate(entries, 1):
         problem = _problem(entry, keys)
         if problem:
             raise InputError(f'{path}: {what} {number} {problem}')
     images, categories, boxes = ([entry[key] for entry in entries] for key in BOX_KEYS)
-    return (
-        catalog.images.number(path, images),
-        catalog.categories.number(path, categories),
-        floats(path, 'bbox', boxes).reshape(-1, 4),
-    )
+    return images, categories, floats(path, 'bbox', boxes).reshape(-1, 4)
 
 
 def floats(path: Path, key: str, values: list[Any]) -> np.ndarray:

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from pathlib import Path, PureWindowsPath
-from typing import Any, Sequence
+from typing import Any, Sequence, Union
 
 import numpy as np
 
 from ..errors import InputError
 
+#: As JSON gives it.
+Id = Union[int, float, str]
+
 
 class Ids:
     """Numbers the ids of all files alike, from 0 up, and remembers how to spell each."""
 
-    def __init__(self, key: str, name_key: str) -> None:
-        self.key, self._name_key = key, name_key
+    def __init__(self, key: str, name_key: str, remedy: str) -> None:
+        self.key, self._name_key, self._remedy = key, name_key, remedy
         self._numbers: dict[int | str, int] = {}
         self.spellings: list[int | str] = []
         #: The category names or image file names, by number, that any file gave.
@@ -22,25 +25,37 @@ class Ids:
         #: The numbers below this are the annotation file's.
         self.in_truth = 0
 
-    def number(self, path: Path, ids: Sequence[Any]) -> np.ndarray:
-        """The number of each id of one file."""
+    def require_valid(self, path: Path, ids: Sequence[Any]) -> None:
         if not set(map(type, ids)) <= {int, float, str}:
             odd = next(value for value in ids if type(value) not in (int, float, str))
             raise InputError(f'{path}: {self.key} {odd!r:.40} is not a whole number or a string')
-        own: dict[Any, int] = {}
-        strings: dict[int, str] = {}
         for value in dict.fromkeys(ids):
             if isinstance(value, float) and not value.is_integer():
                 raise InputError(f'{path}: {self.key} {value!r} is not a whole number')
-            is_text = isinstance(value, str) and not _is_digits(value)
-            meaning = value if is_text else int(value)
+
+    def find(self, value: Id) -> int | None:
+        return self._numbers.get(id_meaning(value))
+
+    def add(self, spelling: int | str, name: str) -> int:
+        """A number for something that only its name tells from the others."""
+        self.spellings.append(spelling)
+        self.names[len(self.spellings) - 1] = name
+        return len(self.spellings) - 1
+
+    def number(self, path: Path, ids: Sequence[Any]) -> np.ndarray:
+        """The number of each id of one file."""
+        self.require_valid(path, ids)
+        own: dict[Any, int] = {}
+        strings: dict[int, str] = {}
+        for value in dict.fromkeys(ids):
+            meaning = id_meaning(value)
             number = own[value] = self._numbers.setdefault(meaning, len(self.spellings))
             if number == len(self.spellings):
                 self.spellings.append(value)
             if not isinstance(value, str):
                 if number >= self.in_truth:  # a number wins over a string of its digits
                     self.spellings[number] = meaning
-            elif not is_text and strings.setdefault(number, value) != value:
+            elif value != meaning and strings.setdefault(number, value) != value:
                 raise InputError(
                     f'{path}: {self.key} {strings[number]!r} and {value!r} '
                     'may or may not be the same id'
@@ -49,8 +64,7 @@ class Ids:
 
     def declare(self, path: Path, table: Any) -> None:
         """Take in a file's list of images or categories. An id must mean the same in all files."""
-        if not (type(table) is list and all(type(row) is dict and 'id' in row for row in table)):
-            raise InputError(f"{path}: images and categories must be lists of objects with an 'id'")
+        require_table(path, table)
         for number, row in zip(self.number(path, [row['id'] for row in table]).tolist(), table):
             if row.get(self._name_key) is not None:
                 name = str(row[self._name_key])
@@ -58,7 +72,7 @@ class Ids:
                 if _bare(earlier) != _bare(name):
                     raise InputError(
                         f'{path}: {self.key} {row["id"]!r} is {name!r} here, but was {earlier!r} '
-                        'before. Write all files with the ids of one annotation file'
+                        f'before. {self._remedy}'
                     )
 
     def fix_as_truth(self) -> None:
@@ -79,11 +93,20 @@ class Catalog:
     """The ids of all the files of one job."""
 
     def __init__(self) -> None:
-        self.images, self.categories = Ids('image_id', 'file_name'), Ids('category_id', 'name')
+        self.images = Ids('image_id', 'file_name', 'Give each image an id of its own')
+        self.categories = Ids('category_id', 'name', 'Remap the ids with --category-map')
 
 
-def _is_digits(text: str) -> bool:
-    return text.isascii() and text.isdigit() and len(text) < 100
+def id_meaning(value: Id) -> int | str:
+    """What all spellings of an id have in common."""
+    if isinstance(value, str) and not (value.isascii() and value.isdigit() and len(value) < 100):
+        return value
+    return int(value)
+
+
+def require_table(path: Path, table: Any) -> None:
+    if not (type(table) is list and all(type(row) is dict and 'id' in row for row in table)):
+        raise InputError(f"{path}: images and categories must be lists of objects with an 'id'")
 
 
 def _bare(name: str) -> str:

@@ -10,10 +10,13 @@ import numpy as np
 
 from ..errors import InputError
 from ..files import atomic_write
+from .conventions import Conventions, as_xywh, mapped_categories
 from .entries import BOX_KEYS, columns, floats, load
-from .ids import Catalog
+from .ids import Catalog, id_meaning, require_table
+from .images import number_images
 
 _KEYS = (*BOX_KEYS, 'score')
+_EXPECTED = f'A result file is one JSON list of detections, each with {", ".join(_KEYS)}'
 _ROWS_PER_WRITE = 50_000
 
 
@@ -34,10 +37,21 @@ class Results(NamedTuple):
             return np.concatenate((starts, starts + sizes), 1).astype(np.float32)
 
 
-def read_results(path: Path, catalog: Catalog) -> Results:
+def read_results(path: Path, catalog: Catalog, conventions: Conventions | None = None) -> Results:
     """Read a JSON list of detections, JSON lines, or a COCO dict whose annotations have scores."""
-    entries = _detections(path, load(path), catalog)
-    images, categories, boxes = columns(path, entries, 'detection', _KEYS, catalog)
+    rule, box_format, by_stem = conventions or Conventions()
+    entries, image_table, category_table = _detections(path, load(path, _EXPECTED))
+    image_ids, category_ids, boxes = columns(path, entries, 'detection', _KEYS)
+    catalog.images.require_valid(path, image_ids)
+    names = _file_names(path, entries, image_table, catalog)
+    images = number_images(path, image_ids, names, catalog.images, by_stem)
+    if rule is None:
+        catalog.categories.declare(path, category_table)
+    else:
+        catalog.categories.require_valid(path, category_ids)
+        listed = catalog.categories.spellings[: catalog.categories.in_truth]
+        category_ids = mapped_categories(path, category_ids, rule, listed)
+    categories, boxes = catalog.categories.number(path, category_ids), as_xywh(boxes, box_format)
     scores = floats(path, 'score', [entry['score'] for entry in entries])
     for index in np.flatnonzero(np.isfinite(scores) & ((scores < 0) | (scores > 1.00001))):
         raise InputError(
@@ -50,21 +64,29 @@ def read_results(path: Path, catalog: Catalog) -> Results:
     return Results(images, categories, boxes, scores, extras)
 
 
-def _detections(path: Path, content: Any, catalog: Catalog) -> list[Any]:
+def _detections(path: Path, content: Any) -> tuple[list[Any], Any, Any]:
+    """With the file's lists of images and of categories, which only a COCO dict has."""
     if type(content) is list:
-        return content
+        return content, [], []
     if type(content) is dict and 'bbox' in content:  # JSON lines, and only one of them
-        return [content]
+        return [content], [], []
     entries = content.get('annotations') if type(content) is dict else None
     if type(entries) is not list:
-        raise InputError(
-            f'{path}: a result file is a JSON list of detections, each with {", ".join(_KEYS)}'
-        )
+        raise InputError(f'{path}: not a result file. {_EXPECTED}')
     if entries and not any(type(entry) is dict and 'score' in entry for entry in entries):
         raise InputError(f'{path}: this is an annotation file without scores; it goes after --ann')
-    catalog.images.declare(path, content.get('images') or [])
-    catalog.categories.declare(path, content.get('categories') or [])
-    return entries
+    return entries, content.get('images') or [], content.get('categories') or []
+
+
+def _file_names(path: Path, entries: list[Any], table: Any, catalog: Catalog) -> list[str | None]:
+    """Each detection's own ``file_name``, or that of its image in the file's list of images."""
+    require_table(path, table)
+    catalog.images.require_valid(path, [row['id'] for row in table])
+    listed = {id_meaning(row['id']): row.get('file_name') for row in table}
+    names = [entry.get('file_name') for entry in entries]
+    if listed:
+        names = [own or listed.get(id_meaning(e['image_id'])) for own, e in zip(names, entries)]
+    return [str(name) if name else None for name in names]
 
 
 def write_results(path: Path, results: Results, catalog: Catalog) -> None:

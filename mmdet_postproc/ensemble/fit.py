@@ -9,9 +9,8 @@ from tqdm import tqdm
 
 from ..coco_files import Truth
 from ..core.candidates import Detections
-from ..core.options import HeadTraits
 from ..errors import InputError
-from ..tuning.collect.results_file import shards_of
+from ..tuning.collect.results_file import trials_of
 from ..tuning.score.objectives import MeanAP
 from ..tuning.score.trials import Outcome, Trials
 from ..tuning.search.calibrate import fitted_points
@@ -31,6 +30,14 @@ class Choice(NamedTuple):
     #: The mAP over the best file's, on images that had no say in the fit, and its 95% interval.
     gain: float
     interval: tuple[float, float]
+    #: The same gain on all images, as the command's table shows it.
+    fitted_gain: float
+
+
+def winner(choices: Sequence[Choice]) -> Choice:
+    """The first with the best held-out gain, of those that lose nothing on all images."""
+    eligible = [choice for choice in choices if choice.fitted_gain >= 0]
+    return max(eligible, key=lambda choice: round(choice.gain, 4))
 
 
 def fit(ensemble: Ensemble, truth: Truth) -> list[Choice]:
@@ -42,33 +49,33 @@ def fit(ensemble: Ensemble, truth: Truth) -> list[Choice]:
         )
     alone = []
     for model in ensemble.models:
-        trials = Trials(shards_of(model, truth), HeadTraits(), dict(nms=None), finished=True)
+        trials = trials_of(model, truth)
         alone.append(trials.outcome(trials.start, coco=True))
     folds = Folds(trials, FOLDS, seed=0)
 
     def fused(members: Sequence[Member]) -> Outcome:
         return _outcome(trials, list(ensemble.detections(members, range(trials.images))))
 
-    parts = []
-    for fold, seen in enumerate(tqdm(folds.training, desc='Fitting', delay=1, leave=False)):
-        members, outcome = _best_members(trials, alone, fused, seen)
-        parts.append(outcome.take(folds.of_image[outcome.images] == fold))
+    training = tqdm(folds.training, desc='Fitting', delay=1, leave=False)
+    *by_fold, (members, outcome) = (_best_members(trials, alone, fused, seen) for seen in training)
+    held_out = folds.pooled_for_map((own, [fold]) for fold, (_, own) in enumerate(by_fold))
 
-    best = int(np.argmax([_mean_ap(trials, each, folds.training[-1]) for each in alone]))
-    baseline, plain = folds.scorer(MeanAP(), alone[best]), [Member()] * len(alone)
-    baselines = np.array([baseline(weights) for weights in folds.resamples()])
-
-    def choice(name: str, members: list[Member], held_out: Outcome) -> Choice:
-        score, once = folds.scorer(MeanAP(), held_out), folds.training[-1]
-        gains = np.array([score(weights) for weights in folds.resamples()]) - baselines
-        low, high = np.percentile(gains, (2.5, 97.5)).tolist()
-        return Choice(name, members, score(once) - baseline(once), (low, high))
-
+    once = folds.training[-1]
+    best = int(np.argmax([_mean_ap(trials, each, once) for each in alone]))
     only_best = [Member(float(index == best)) for index in range(len(alone))]
+    best_alone = fused(only_best)  # with the user's thresholds and caps
+    baseline, plain = MeanAP().scorer(trials, best_alone), [Member()] * len(alone)
+
+    def choice(name: str, members: list[Member], fitted: Outcome, held_out: Outcome) -> Choice:
+        gain, interval = folds.gain(MeanAP().scorer(trials, held_out), baseline)
+        fitted_gain = _mean_ap(trials, fitted, once) - baseline(once)[0]
+        return Choice(name, members, gain, interval, fitted_gain)
+
+    unfitted = fused(plain)
     return [
-        Choice('the best file alone', only_best, 0.0, (0.0, 0.0)),
-        choice('equal weights, scores as they are', plain, fused(plain)),
-        choice('fitted calibration and weights', members, Outcome.joined(parts)),
+        Choice('the best file alone', only_best, 0.0, (0.0, 0.0), 0.0),
+        choice('equal weights, scores as they are', plain, unfitted, unfitted),
+        choice('fitted calibration and weights', members, outcome, held_out),
     ]
 
 

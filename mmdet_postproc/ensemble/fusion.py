@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, Iterable, Iterator, NamedTuple, Sequence
 
 import numpy as np
@@ -9,7 +10,7 @@ from tqdm import tqdm
 
 from ..calibration import ScoreMap
 from ..coco_files import Results
-from ..coco_files.agreement import overlaps
+from ..coco_files.matching import overlaps
 from ..core import pipeline
 from ..core.candidates import Candidates, Detections, pool
 from ..core.options import Stages
@@ -27,11 +28,21 @@ class Member(NamedTuple):
 
 
 class Ensemble:
-    """Files that can be fused under any weights. ``has_say`` is ``Coverage``'s."""
+    """Files that can be fused under any weights. ``has_say`` is ``Coverage``'s.
+
+    With ``is_fitted``, weights that leave only one file give that file unfused. Fusing would merge
+    its own boxes, which can make it worse.
+    """
 
     def __init__(
-        self, models: Sequence[Results], has_say: np.ndarray, stages: Stages, min_score: float
+        self,
+        models: Sequence[Results],
+        has_say: np.ndarray,
+        stages: Stages,
+        min_score: float,
+        is_fitted: bool = False,
     ) -> None:
+        self._for_one_file = replace(stages, suppression=None) if is_fitted else stages
         self.models, self._has_say, self._stages = models, has_say, stages
         self._pooled = pool(
             [Candidates(m.corners(), m.scores.astype(np.float32), m.categories) for m in models]
@@ -47,14 +58,15 @@ class Ensemble:
             scores = np.concatenate(
                 [ScoreMap(m.calibration)(own.scores) for m, own in zip(members, self.models)]
             )
-        method = self._stages.suppression
+        stages = self._for_one_file if np.count_nonzero(weights) == 1 else self._stages
+        method = stages.suppression
         if method is None or method.type != 'wbf':
             scores *= (weights / weights.max()).astype(np.float32)[sources]
         pooled, usable = self._pooled._replace(scores=scores), self._usable & (weights > 0)[sources]
         for image in images:
             rows = self._rows[image][usable[self._rows[image]]]
             own = (weights * self._has_say[:, image]).tolist() if len(rows) else None
-            kept = pipeline.run(pooled.take(rows), self._stages, weights=own)
+            kept = pipeline.run(pooled.take(rows), stages, weights=own)
             yield kept._replace(rows=rows[kept.rows])
 
     def results(self, members: Sequence[Member]) -> Results:

@@ -11,7 +11,7 @@ from ..coco_files import Results, Truth
 from ..coco_map import coco_map
 from ..errors import InputError
 from .coverage import Coverage
-from .fit import FOLDS, Choice
+from .fit import FOLDS, Choice, winner
 from .fusion import Member
 
 
@@ -44,22 +44,20 @@ def gaps(paths: Sequence[Path], covered: Coverage) -> Iterator[str]:
     in_any = covered.has.any(0)
     for path, has, has_say in zip(paths, *covered):
         if has.sum() < in_any.sum():
-            verdict = 'not to have been run on the rest, which the other files decide alone'
+            verdict = 'The other files decide the rest alone'
             if has_say.all():
-                verdict = 'to have found nothing in the rest, which lowers the scores there'
-            yield f'{path} covers {has.sum():,} of {in_any.sum():,} images. It is taken {verdict}.'
-
-
-def winner(choices: Sequence[Choice]) -> Choice:
-    """Of equal gains, the first."""
-    return max(choices, key=lambda choice: round(choice.gain, 4))
+                verdict = (
+                    'It counts as having found nothing in the rest, which lowers the scores there. '
+                    'If it was not run on them, give --missing-images skip'
+                )
+            yield f'{path} covers {has.sum():,} of {in_any.sum():,} images. {verdict}.'
 
 
 def held_out(choices: Sequence[Choice], path: Path) -> Iterator[str]:
     yield ''
     yield f'mAP gain over the best file, held out ({FOLDS} folds), with its 95% interval:'
     width = max(len(choice.name) for choice in choices)
-    for name, _, gain, (low, high) in choices[1:]:
+    for name, _, gain, (low, high), _ in choices[1:]:
         yield f'  {name:{width}}  {gain:+.4f}  ({low:+.4f} to {high:+.4f})'
     yield f'Used, and saved in {path}: {winner(choices).name}.'
 

@@ -8,7 +8,7 @@ from typing import Any, Mapping, Sequence
 
 from .. import runtime
 from ..errors import InputError, OptionError
-from ..files import atomic_write
+from ..files import atomic_write, require_safe_output
 from ..heads.asking import find_heads
 from ..heads.processor import PostProcessor
 from ..runtime.common import explained
@@ -65,8 +65,7 @@ def _check_arguments(
         raise OptionError(f'--opset {opset} lacks operators that the graph needs: give 11 or more')
     if out.is_dir() or not (out.parent.is_dir() and os.access(out.parent, os.W_OK)):
         raise InputError(f'cannot write {out}: name a file in a folder that exists and is writable')
-    if out.resolve() in [Path(path).resolve() for path in inputs]:
-        raise InputError(f'--out would overwrite {out}, which is an input')
+    require_safe_output('--out', out, inputs)
 
 
 def _exportable_config(config: Any) -> Any:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,11 +27,39 @@ def truth_by_image(file: coco_files.Truth, labels: np.ndarray) -> list[Truth]:
     return [Truth(file.boxes[rows], own[rows], kinds[rows]) for rows in kept]
 
 
-def coco_truths(path: str, classes: Sequence[str], image_ids: Sequence[Any]) -> list[Truth]:
-    """What mmdet's metric counts, which is more than its data set keeps for training."""
+def coco_truths(
+    path: str, classes: Sequence[str], image_ids: Sequence[Any]
+) -> tuple[list[Truth], list[np.ndarray | None]]:
+    """What mmdet's metric counts, which is more than its data set keeps for training.
+
+    With it comes each image's ``Sample.verified``.
+    """
     file = coco_files.read_truth(Path(path))
-    truths = truth_by_image(file, _labels(path, file.class_names, list(classes)))
-    return [truths[number] for number in file.catalog.images.number(file.path, image_ids)]
+    labels = _labels(path, file.class_names, list(classes))
+    truths = truth_by_image(file, labels)
+    numbers = file.catalog.images.number(file.path, image_ids)
+    return [truths[number] for number in numbers], _verified(file, labels, image_ids)
+
+
+def lvis_verified(path: str, image_ids: Sequence[Any]) -> list[np.ndarray | None]:
+    """``Sample.verified`` for an LVIS data set, whose labels count all the file's categories."""
+    file = coco_files.read_truth(Path(path))
+    return _verified(file, np.arange(len(file.class_names)), image_ids)
+
+
+def _verified(
+    file: coco_files.Truth, labels: np.ndarray, image_ids: Sequence[Any]
+) -> list[np.ndarray | None]:
+    if file.verified is None:
+        return [None] * len(image_ids)
+    own = (labels[file.verified[n]] for n in file.catalog.images.number(file.path, image_ids))
+    return [each[each >= 0] for each in own]
+
+
+def annotated_size(entry: Mapping[str, Any]) -> np.ndarray | None:
+    """``Sample.size``, from what a data set knows of an image."""
+    size = np.array([entry.get('width') or 0, entry.get('height') or 0], np.float32)
+    return size if (size > 0).all() else None
 
 
 def check_categories(path: str, coco: Any, classes: Sequence[str]) -> None:

@@ -176,7 +176,7 @@ class Split:
         with explained(f'cannot read the {name} split'):
             backend.enter_scope(config)
             self._dataset = backend.build_dataset(settings)
-            parts = _parts(self._dataset)
+            parts = backend.parts(self._dataset)
             self.samples = [sample for part in parts for sample in backend.samples(part)]
             names = [tuple(map(str, backend.class_names(part) or ())) for part in parts]
         self.class_names = names[0]
@@ -193,8 +193,3 @@ class Split:
         """Predict these images in batches, as mmdet's test loop would."""
         with explained('cannot predict'):
             yield from backend.predict(detector, self._dataset, self._settings, indices, device)
-
-
-def _parts(dataset: Any) -> list[Any]:
-    joined = getattr(dataset, 'datasets', None)
-    return [dataset] if joined is None else [leaf for part in joined for leaf in _parts(part)]

@@ -19,6 +19,9 @@ _STDOUT = 1
 #: The kinds of annotation. Only an object must be found. A detection is neither right nor wrong if
 #: it lies in a crowd region, or if it matches a difficult object.
 OBJECT, CROWD, DIFFICULT = range(3)
+#: Federated labels add rows without a box. In a class that is ``UNVERIFIED`` and not ``VERIFIED``
+#: in an image, a detection that matches no object is neither right nor wrong.
+UNVERIFIED, VERIFIED = range(3, 5)
 #: The label of a region that is ignored for every class.
 ANY_CLASS = -1
 
@@ -62,6 +65,12 @@ class Truth(NamedTuple):
         boxes[:, 2:] -= boxes[:, :2]
         return cls(boxes, np.array(labels, np.int64), np.array(kinds, np.int64))
 
+    def federated(self, verified: np.ndarray) -> Truth:
+        """For an image in which only these classes have all their objects labelled."""
+        labels, kinds = [ANY_CLASS, *verified], [UNVERIFIED] + [VERIFIED] * len(verified)
+        more = np.zeros((len(labels), 4)), np.array(labels, np.int64), np.array(kinds, np.int64)
+        return Truth._make(map(np.concatenate, zip(self, more)))
+
 
 class Sample(NamedTuple):
     """One image of a data set."""
@@ -69,6 +78,10 @@ class Sample(NamedTuple):
     path: str
     truth: Truth
     coco_id: Any = None
+    #: Only for federated labels: the classes of which every object is labelled.
+    verified: np.ndarray | None = None
+    #: Width and height, where the annotations give them.
+    size: np.ndarray | None = None
 
 
 @contextlib.contextmanager

@@ -21,7 +21,7 @@ from mmdet.utils import build_dp, get_device, replace_cfg_vals, update_data_root
 from torch import nn
 from torch.utils.data import DataLoader
 
-from .annotations import check_categories, coco_truths
+from .annotations import annotated_size, check_categories, coco_truths, lvis_verified
 from .common import (
     ANY_CLASS,
     COCO_METRIC,
@@ -131,13 +131,16 @@ def samples(dataset: Any) -> Iterator[Sample]:
 
     entries = dataset.data_infos
     paths = [os.path.join(dataset.img_prefix or '', entry['filename']) for entry in entries]
+    ids, sizes = [entry.get('id') for entry in entries], list(map(annotated_size, entries))
     if is_stock('load_annotations'):
         if is_stock('get_ann_info') and is_stock('_parse_ann_info'):
-            ids = [entry['id'] for entry in entries]
             with dataset.file_client.get_local_path(dataset.ann_file) as local:
-                yield from map(Sample, paths, coco_truths(str(local), dataset.CLASSES, ids), ids)
+                truths, verified = coco_truths(str(local), dataset.CLASSES, ids)
+            yield from map(Sample, paths, truths, ids, verified, sizes)
             return
         check_categories(dataset.ann_file, dataset.coco, dataset.CLASSES)
+    is_lvis = isinstance(dataset, datasets.LVISV05Dataset)
+    verified = lvis_verified(dataset.ann_file, ids) if is_lvis else [None] * len(entries)
     ignored = DIFFICULT if isinstance(dataset, datasets.XMLDataset) else CROWD
     for index, path in enumerate(paths):
         found = dataset.get_ann_info(index)
@@ -149,7 +152,15 @@ def samples(dataset: Any) -> Iterator[Sample]:
             [*found['labels'], *([ANY_CLASS] * len(regions) if labels is None else labels)],
             [OBJECT] * len(found['bboxes']) + [ignored] * len(regions),
         )
-        yield Sample(path, truth)
+        yield Sample(path, truth, None, verified[index], sizes[index])
+
+
+def parts(dataset: Any) -> list[Any]:
+    """The data sets that a ``ConcatDataset`` joins or a ``RepeatDataset`` repeats."""
+    if isinstance(dataset, datasets.RepeatDataset):
+        return parts(dataset.dataset) * dataset.times
+    joined = getattr(dataset, 'datasets', None)
+    return [dataset] if joined is None else [leaf for part in joined for leaf in parts(part)]
 
 
 def predict(

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from mmdet.datasets import CocoDataset, XMLDataset
+from mmdet.datasets import CocoDataset, LVISV05Dataset, XMLDataset
 from mmdet.registry import DATASETS, MODELS
 from mmdet.structures import DetDataSample
 from mmengine import Config, ConfigDict, DictAction
@@ -21,7 +21,7 @@ from mmengine.runner import CheckpointLoader, Runner, autocast
 from mmengine.structures import InstanceData
 from torch import nn
 
-from .annotations import check_categories, coco_truths
+from .annotations import annotated_size, check_categories, coco_truths, lvis_verified
 from .common import (
     COCO_METRIC,
     CROWD,
@@ -127,23 +127,38 @@ def samples(dataset: Any) -> Iterator[Sample]:
         return getattr(type(dataset), name, None) is getattr(CocoDataset, name)
 
     entries = [dataset.get_data_info(index) for index in range(len(dataset))]
+    paths = [str(entry.get('img_path')) for entry in entries]
+    ids, sizes = [entry.get('img_id') for entry in entries], map(annotated_size, entries)
     if is_stock('load_data_list'):
         classes = dataset.metainfo['classes']
         with get_local_path(dataset.ann_file, backend_args=dataset.backend_args) as path:
             if is_stock('parse_data_info'):
-                paths, ids = ([entry[key] for entry in entries] for key in ('img_path', 'img_id'))
-                yield from map(Sample, paths, coco_truths(str(path), classes, ids), ids)
+                truths, verified = coco_truths(str(path), classes, ids)
+                yield from map(Sample, paths, truths, ids, verified, sizes)
                 return
             check_categories(str(path), dataset.COCOAPI(path), classes)
+
+    inner, verified = dataset, [None] * len(entries)
+    while hasattr(inner, 'dataset'):  # as in a RepeatDataset
+        inner = inner.dataset
+    if isinstance(inner, LVISV05Dataset):
+        with get_local_path(inner.ann_file, backend_args=inner.backend_args) as path:
+            verified = lvis_verified(str(path), ids)
     ignored = DIFFICULT if isinstance(dataset, XMLDataset) else CROWD
-    for entry in entries:
+    for entry, path, own, size in zip(entries, paths, verified, sizes):
         instances = entry.get('instances', ())
         truth = Truth.from_corners(
             [instance['bbox'] for instance in instances],
             [instance['bbox_label'] for instance in instances],
             [ignored if instance.get('ignore_flag') else OBJECT for instance in instances],
         )
-        yield Sample(str(entry.get('img_path')), truth)
+        yield Sample(path, truth, None, own, size)
+
+
+def parts(dataset: Any) -> list[Any]:
+    """The data sets that a ``ConcatDataset`` joins."""
+    joined = getattr(dataset, 'datasets', None)
+    return [dataset] if joined is None else [leaf for part in joined for leaf in parts(part)]
 
 
 def predict(

@@ -15,6 +15,15 @@ def listed(names: Sequence[str]) -> str:
     return ', '.join(map(repr, names[:_MOST_LISTED])) + f' and {rest} more' * (rest > 0)
 
 
+def require_writable(names: Sequence[str], source: str) -> None:
+    """Neither a Python file nor a CSV file can hold a NUL."""
+    for name in names:
+        if '\0' in name:
+            raise InputError(
+                f'the class name {name!r} in {source} has a NUL character: names are plain text'
+            )
+
+
 def agreed_names(lists: Mapping[str, Sequence[str] | None], count: int | None) -> list[str]:
     """The first of the lists that has ``count`` names, if no two give one name different labels.
 

@@ -5,28 +5,34 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Callable
 
 import numpy as np
 from tqdm import tqdm
 
 from .. import coco_files, runtime
+from ..coco_files.gaps import MISSING_IMAGES
 from ..coco_map import import_extra
-from ..core.options import HeadTraits, parse, values
+from ..core.options import parse, values
 from ..errors import InputError
 from ..runtime.common import COCO_METRIC, OBJECT
+from ..runtime.names import require_writable
+from .apply import record_for_apply
 from .collect import results_file
 from .plan import Plan, require_exportable_start
 from .report import configs, outputs
-from .score.coco_rules import CocoRules
-from .score.trials import Trials
+from .score.coco_rules import LVIS_RULES, CocoRules
+from .score.trials import Setting, Trials, switched_off
 from .search.folds import require_enough
 from .search.promise import class_targets
 from .search.result import Result
 from .search.run import expected_passes, search
 from .work_dir import claimed
+
+if TYPE_CHECKING:
+    from .collect.network import Network
 
 _BOXES_ONLY = 'This tunes and scores boxes. Masks follow their boxes, and are not scored here.'
 
@@ -45,6 +51,7 @@ def tune(
 ) -> Result | None:
     """Do what ``mmdet-postproc tune`` does. Under a launcher, ranks but the first return None."""
     from ..runtime.ranks import launched
+    from .collect.identity import copies_of
     from .collect.network import Network
 
     plan, work_dir = plan or Plan(), Path(work_dir)
@@ -58,8 +65,9 @@ def tune(
             config_text = functools.partial(configs.whole_config, network.settings, network.place)
             config_text(network.start)
             class_targets(plan, network.class_names)
-            require_exportable_start(plan, parse(network.start, network.traits))
-            require_enough(sum(OBJECT in sample.truth.kinds for sample in data.samples), plan.folds)
+            start, copies = parse(network.start, network.traits), copies_of(data)
+            require_exportable_start(plan, start)
+            require_enough(_distinct_with_objects(data, copies, switched_off(start)), plan.folds)
             if ranks.rank == 0:
                 inputs = [checkpoint, *network.config_files, *data.annotation_files]
                 claim.enter_context(claimed(work_dir, inputs))
@@ -73,9 +81,18 @@ def tune(
             config_text,
             [sample.path for sample in data.samples],
         )
-        trials = Trials(found, network.traits, network.start, rules)
-        notes = [*_notes(network.settings, data), *[_BOXES_ONLY] * network.has_masks]
-        return _search_and_write(trials, plan, work_dir, origin, notes, progress)
+        rules = LVIS_RULES if network.is_federated else rules
+        shards = network.annotated(found)
+        trials = Trials(shards, network.traits, network.start, rules, copies=copies)
+        notes = [*_notes(network), *[_BOXES_ONLY] * network.has_masks]
+        result = _search_and_write(trials, plan, work_dir, origin, notes, progress)
+
+    heading = '# The same in a config whose _base_ is the one that you tuned:'
+    if network.is_pure_python:
+        heading = '# What differs from your config, which as pure Python cannot be a _base_:'
+    settings = functools.partial(configs.replaced, network.settings, network.place)
+    result.changed_lines.update(_changed_lines(result, network.given_settings, settings, heading))
+    return result
 
 
 def tune_results(
@@ -85,31 +102,73 @@ def tune_results(
     plan: Plan | None = None,
     *,
     images: str | Path | None = None,
+    category_map: str | None = None,
+    box_format: str | None = None,
+    match_by_stem: bool = False,
+    missing_images: str | None = None,
     progress: bool = True,
 ) -> Result:
-    """Do what ``mmdet-postproc tune --results`` does. It needs no mm* package."""
+    """Do what ``mmdet-postproc tune --results`` does. It needs no mm* package.
+
+    The keywords are the command's options of the same names.
+    """
     plan, work_dir = plan or Plan(), Path(work_dir)
+    conventions = coco_files.Conventions(category_map, box_format, match_by_stem).checked()
+    if missing_images is not None:
+        values.choice('missing_images', missing_images, MISSING_IMAGES)
     _import_extras()
     if images is not None and not os.path.isdir(images):
         raise InputError(f'--images {images} is not a folder')
     with claimed(work_dir, [results, ann]):
         truth = coco_files.read_truth(Path(ann))
-        found = coco_files.read_results(Path(results), truth.catalog)
-        truth.check(Path(results), found)
-        require_enough(len(np.unique(truth.images[~truth.crowds])), plan.folds)
+        require_writable(truth.class_names, str(ann))
+        class_targets(plan, truth.class_names)
+        found = coco_files.read_results(Path(results), truth.catalog, conventions)
         if len(found.scores) == 0:
             raise InputError(f'{results} has no detections')
-        files = (truth.catalog.images.names.get(n, '') for n in range(truth.image_count))
+        file = coco_files.ResultFile(Path(results), found, conventions)
+        notes = [f'{doubt}.' for doubt in coco_files.check_against_truth(file, truth)]
+        kept = results_file.scored_images(file, truth, missing_images)
+        with_objects = np.intersect1d(truth.images[~truth.crowds], kept)
+        require_enough(len(with_objects), plan.folds)
+        folder = Path(ann).parent if images is None else images
         origin = outputs.Origin(
             dict(results=str(results), ann=str(ann)),
-            results_file.categories_of(truth),
+            record_for_apply(file, truth),
             configs.lines_to_paste,
-            [os.path.join(Path(ann).parent if images is None else images, name) for name in files],
+            [os.path.join(folder, truth.catalog.images.names.get(n, '')) for n in kept],
         )
-        notes = list(_file_notes(found, truth))
-        shards = results_file.shards_of(found, truth)
-        trials = Trials(shards, HeadTraits(), dict(nms=None), finished=True)
-        return _search_and_write(trials, plan, work_dir, origin, notes, progress)
+        notes += _file_notes(found, truth, kept)
+        trials = results_file.trials_of(found, truth, kept)
+        result = _search_and_write(trials, plan, work_dir, origin, notes, progress)
+
+    heading = (
+        '# For an mmdet config; `mmdet-postproc apply` gives the same to another results file.\n'
+        + configs.TWO_STAGE_HINT
+    )
+    result.changed_lines.update(_changed_lines(result, {}, configs.for_results, heading))
+    return result
+
+
+def _distinct_with_objects(data: runtime.Split, copies: np.ndarray, ignored: np.ndarray) -> int:
+    truths = (sample.truth for sample in data.samples)
+    has_objects = [OBJECT in own.kinds[~np.isin(own.labels, ignored)] for own in truths]
+    return len(np.unique(copies[has_objects]))
+
+
+def _changed_lines(
+    result: Result,
+    given: Mapping[str, Any],
+    settings: Callable[[Setting], Mapping[str, Any]],
+    heading: str,
+) -> Iterator[tuple[str, str]]:
+    """``settings`` makes a whole config from a ``test_cfg``."""
+    tuned = settings(result.test_cfg)
+    changes = {'tuned.py': (heading, configs.changed_lines(given, tuned))}
+    if result.operating_point is not None:
+        lines = configs.changed_lines(tuned, settings(result.operating_point.test_cfg))
+        changes['operating_point.py'] = '# On top of the lines above:', lines
+    return ((name, f'{first}\n{lines}') for name, (first, lines) in changes.items() if lines)
 
 
 def _import_extras() -> None:
@@ -141,7 +200,8 @@ def _search_and_write(
     return result
 
 
-def _notes(settings: Mapping[str, Any], data: runtime.Split) -> Iterator[str]:
+def _notes(network: Network) -> Iterator[str]:
+    settings, data = network.settings, network.data
     if data.is_test:
         yield (
             "These images are also the config's test split, so a score from tools/test.py on it "
@@ -153,17 +213,22 @@ def _notes(settings: Mapping[str, Any], data: runtime.Split) -> Iterator[str]:
             'as tools/test.py runs without --tta. For TTA, write its results to a file and run '
             'tune --results on that.'
         )
-    if data.evaluator not in (COCO_METRIC, ''):
+    if data.evaluator not in (COCO_METRIC, '') and not network.is_federated:
         yield f"The config scores with {data.evaluator}. mAP and AP50 here follow COCO's rules."
 
 
-def _file_notes(found: coco_files.Results, truth: coco_files.Truth) -> Iterator[str]:
-    bare = len(np.setdiff1d(truth.images, found.images))
-    if bare:
+def _file_notes(
+    found: coco_files.Results, truth: coco_files.Truth, kept: Sequence[int]
+) -> Iterator[str]:
+    missing = len(np.setdiff1d(np.intersect1d(truth.images, kept), found.images))
+    if missing:
         yield (
-            f'The results have no detection in {bare:,} of the {len(np.unique(truth.images)):,} '
-            'annotated images, whose objects count as missed.'
+            f'The results have no detection in {missing:,} of the {len(np.unique(truth.images)):,} '
+            'annotated images, whose objects count as missed. If the detector was not run on them, '
+            'give --missing-images skip.'
         )
+    if len(kept) < truth.image_count:
+        yield f'{truth.image_count - len(kept):,} images without a detection were left out.'
     strangers = np.count_nonzero(found.categories >= len(truth.class_names))
     if strangers:
         yield f'{strangers:,} detections are of categories that the annotations lack: left out.'

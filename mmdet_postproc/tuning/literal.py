@@ -23,7 +23,8 @@ class Labelled(NamedTuple):
     labels: Sequence[str]
 
 
-def literal(value: Any, depth: int = 0) -> str:
+def literal(value: Any, depth: int = 0, compact: bool = False) -> str:
+    """With ``compact``, a list that takes several lines has several items on each."""
     if isinstance(value, (np.ndarray, np.generic)):
         value = value.tolist()
     if isinstance(value, (str, os.PathLike)):
@@ -40,17 +41,30 @@ def literal(value: Any, depth: int = 0) -> str:
         named = all(map(_is_name, value))
         keys = [f'{key}=' if named else f'{literal(key)}: ' for key in value]
         opening, closing = ('dict(', ')') if named else ('{', '}')
-        parts = [key + literal(item, depth + 1) for key, item in zip(keys, value.values())]
+        parts = [key + literal(item, depth + 1, compact) for key, item in zip(keys, value.values())]
     elif isinstance(value, (list, tuple)):
         opening, closing = ('[', ']') if isinstance(value, list) else ('(', ')')
-        parts = [literal(item, depth + 1) for item in value]
+        parts = [literal(item, depth + 1, compact) for item in value]
     else:
         raise InputError(f'the config holds {value!r}, which cannot be written into a config file')
     line = opening + ', '.join(parts) + ',' * (opening == '(' and len(parts) == 1) + closing
     # 20 leaves room for the key that stands before it.
     if '\n' not in line and len(_INDENT) * depth + len(line) + 20 <= _WIDTH:
         return line
-    return _block(opening, [f'{part},' for part in parts], closing, depth)
+    lines = [f'{part},' for part in parts]
+    if compact and not isinstance(value, Mapping):
+        lines = _filled(lines, _WIDTH - len(_INDENT) * (depth + 1))
+    return _block(opening, lines, closing, depth)
+
+
+def _filled(items: Sequence[str], width: int) -> list[str]:
+    lines: list[str] = []
+    for item in items:
+        if lines and len(lines[-1]) + 1 + len(item) <= width:
+            lines[-1] += f' {item}'
+        else:
+            lines.append(item)
+    return lines
 
 
 def _is_name(key: Any) -> bool:

@@ -18,6 +18,7 @@ REFINEMENTS = ('grid', 'single', 'per-class', 'caps')
 #: The most values on one axis of the grid: 0 to 1 in steps of 0.01.
 MAX_AXIS = 101
 MAX_FOLDS = 20
+MAX_BETA = 100
 _TOO_MANY = f'an axis of the grid holds at most {MAX_AXIS} values'
 
 
@@ -52,6 +53,7 @@ class Plan:
     #: For the folds and the bootstrap.
     seed: int = 0
     #: True holds each class to ``precision``. A mapping gives some classes targets of their own.
+    #: Under ``f1`` or ``lrp`` it must be a mapping: a precision floor for those classes only.
     each_class: Any = None
     #: Whether to fit a ``calibration``. By default, for ``map`` and for a results file.
     calibrate: Any = None
@@ -59,6 +61,8 @@ class Plan:
     operating_point: Any = None
     #: Search only what ``export`` can carry.
     exportable: bool = False
+    #: For ``f1``: recall counts this many times as much as precision, which gives F-beta.
+    beta: Any = None
 
     def __post_init__(self) -> None:
         values.choice('objective', self.objective, OBJECTIVES)
@@ -69,11 +73,22 @@ class Plan:
             refinements = REFINEMENTS[1:]
         else:
             defaults.update(conf_thr=None, nms_iou=steps(0.1, 0.8, 0.05))
-        if self.threshold_objective == 'recall-at-precision':
+        if self.has_precision_target:
             defaults.update(precision=0.9, each_class=False)
             if self.each_class:
                 defaults['refine'], refinements = 'per-class', ['per-class']
                 del defaults['min_objects']
+        elif isinstance(self.each_class, Mapping):
+            defaults.update(each_class=None)
+        elif self.each_class:
+            refuse(
+                'each_class',
+                self.each_class,
+                f'the objective {self.threshold_objective!r} does not use it without targets: '
+                'name the classes, as in --each-class person=0.85',
+            )
+        if self.threshold_objective == 'f1':
+            defaults.update(beta=1.0)
         checks = dict(
             operating_point=lambda key, value: values.choice(key, value, THRESHOLD_OBJECTIVES),
             conf_thr=_axis,
@@ -83,13 +98,15 @@ class Plan:
             precision=values.fraction,
             each_class=_targets,
             calibrate=values.flag,
+            beta=lambda key, value: values.number(key, value, 1 / MAX_BETA, MAX_BETA),
         )
         for key, check in checks.items():
             given = getattr(self, key)
             if key in defaults:
                 setattr(self, key, defaults[key] if given is None else check(key, given))
             elif given is not None:
-                user = 'each_class' if key == 'min_objects' else f'the objective {self.objective!r}'
+                name = self.threshold_objective if key in ('beta', 'precision') else self.objective
+                user = 'each_class' if key == 'min_objects' else f'the objective {name!r}'
                 refuse(key, given, f'{user} does not use it')
         self.folds = _whole('folds', self.folds, 2, MAX_FOLDS)
         self.seed = _whole('seed', self.seed, 0)
@@ -98,6 +115,10 @@ class Plan:
     @property
     def threshold_objective(self) -> str:
         return (self.operating_point or 'f1') if self.objective == 'map' else self.objective
+
+    @property
+    def has_precision_target(self) -> bool:
+        return self.threshold_objective == 'recall-at-precision'
 
 
 def require_exportable_start(plan: Plan, start: Options) -> None:

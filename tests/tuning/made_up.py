@@ -1,6 +1,10 @@
 """Images that no network made."""
 
+import copy
+from unittest import mock
+
 import numpy as np
+import pytest
 from bench import tune as bench
 
 from mmdet_postproc.core.candidates import Candidates
@@ -58,3 +62,32 @@ def counts(trials, setting):
 def merit(trials, objective, setting):
     outcome = trials.outcome(setting, objective.coco)
     return objective.scorer(trials, outcome)(np.ones(trials.images))[0]
+
+
+def federate(file, rng):
+    """Give an annotation file's content federated labels: each image loses some of its own."""
+    ids = [category['id'] for category in file['categories']]
+    for category in file['categories']:
+        category['frequency'] = 'f'
+    for image in file['images']:
+        own = [entry for entry in file['annotations'] if entry['image_id'] == image['id']]
+        kept = [entry for entry in own if rng.random() < 0.7]
+        present, had = ({entry['category_id'] for entry in each} for each in (kept, own))
+        lost = {entry['category_id'] for entry in own if entry not in kept}
+        image['neg_category_ids'] = [each for each in ids if each not in had and rng.random() < 0.5]
+        image['not_exhaustive_category_ids'] = sorted(present & lost)
+        file['annotations'] = [e for e in file['annotations'] if e not in own or e in kept]
+    for number, entry in enumerate(file['annotations'], 1):
+        entry.update(id=number, area=entry['bbox'][2] * entry['bbox'][3])
+
+
+def lvis_ap(path, detections):
+    """By lvis-api, which still uses an alias that NumPy has dropped."""
+    lvis = pytest.importorskip('lvis', reason='needs lvis-api')
+    with mock.patch.object(np, 'float', float, create=True):
+        truth = lvis.LVIS(str(path))
+        evaluation = lvis.LVISEval(
+            truth, lvis.LVISResults(truth, copy.deepcopy(detections)), 'bbox'
+        )
+        evaluation.run()
+    return evaluation.results['AP']

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from made_up import merit
+from made_up import federate, lvis_ap, merit
 
 from mmdet_postproc import InputError, PostProcFCOSHead, demo, runtime
 from mmdet_postproc.cli import main
@@ -25,6 +25,7 @@ from mmdet_postproc.tuning.literal import literal
 from mmdet_postproc.tuning.report.configs import whole_config
 from mmdet_postproc.tuning.score.objectives import F1, MeanAP
 from mmdet_postproc.tuning.score.trials import changed
+from mmdet_postproc.tuning.search.folds import Folds
 
 IMAGES = 69  # three shards, of which the last is short and ends in a short batch
 QUICK = Plan(conf_thr=(0.2, 0.4), nms_iou=(0.5, 0.7), folds=2, calibrate=True)
@@ -89,6 +90,18 @@ def again(first, tmp_path):
     return Path(shutil.copytree(first[0], tmp_path / 'again'))
 
 
+@pytest.fixture
+def _only_checks_the_store(monkeypatch):
+    """At most one batch from each of three shards is predicted again, in each run."""
+    predict = runtime.Split.predict
+
+    def few(self, detector, indices, device):
+        assert len(indices) <= 3 * 2
+        return predict(self, detector, indices, device)
+
+    monkeypatch.setattr(runtime.Split, 'predict', few)
+
+
 def real_run(mmdet_test, config, checkpoint, out, *args, **options):
     """The mAP and each image's detections, by class and then by falling score."""
     score = mmdet_test(config, checkpoint, '--out', out, *args, **options)
@@ -123,8 +136,8 @@ def test_tuned_config_gives_the_tuners_detections_and_score(first, mmdet_test, t
     assert sum(result.after.losses.values()) == result.after.counts[:, 3].sum()
 
 
-def test_a_later_search_runs_no_network(config, again, monkeypatch, capsys):
-    monkeypatch.setattr(torch.nn.Conv2d, 'forward', None)
+@pytest.mark.usefixtures('_only_checks_the_store')
+def test_a_later_search_collects_nothing(config, again, capsys):
     before = shards(again)
     changes = ['model.test_cfg.max_per_img=9', 'model.test_cfg.postproc.fusion=sqrt']
     arguments = [
@@ -210,8 +223,8 @@ def copy_of_the_data(config, folder):
     return {f'{DATASET}.ann_file': 'data/annotations.json', f'{DATASET}.{images}': 'data'}
 
 
+@pytest.mark.usefixtures('_only_checks_the_store')
 def test_the_store_serves_moved_data_and_other_folders(config, first, tmp_path, monkeypatch):
-    monkeypatch.setattr(torch.nn.Conv2d, 'forward', None)
     monkeypatch.chdir(tmp_path)
     moved = copy_of_the_data(config, tmp_path)
     assert tune_toy(config, 'a', cfg_options=moved, store=first[0]).test_cfg == first[1].test_cfg
@@ -221,9 +234,9 @@ def test_the_store_serves_moved_data_and_other_folders(config, first, tmp_path, 
         tune_toy(config, 'c', cfg_options={'model.test_cfg.nms_pre': 9}, store=first[0])
 
 
+@pytest.mark.usefixtures('_only_checks_the_store')
 def test_a_store_that_release_0_1_0_collected_is_reused(config, first, tmp_path, monkeypatch):
     """That release gave these digests, and knew a data set by its files' paths and times."""
-    monkeypatch.setattr(torch.nn.Conv2d, 'forward', None)
     monkeypatch.chdir(tmp_path)
     options = copy_of_the_data(config, tmp_path)
     for path in (tmp_path / 'data').iterdir():
@@ -425,6 +438,118 @@ def test_a_custom_data_set_twice_over_with_an_ignore_region(config, tmp_path):
 
 
 @REGISTRY.register_module()
+class EditedHead(PostProcFCOSHead):
+    shift = 0.0
+
+    def postproc_decode(self, picks):
+        return super().postproc_decode(picks) + self.shift
+
+
+def test_a_store_from_before_an_edit_of_the_code_is_noticed(config, tmp_path, monkeypatch):
+    def tuned(work_dir, source=config, **more):
+        own = {'model.bbox_head.type': 'EditedHead'}
+        return tune_toy(source, tmp_path / work_dir, cfg_options=own, **more)
+
+    before = tuned('a')
+    monkeypatch.setattr(EditedHead, 'shift', 0.01)  # as on another device
+    assert tuned('a').test_cfg == before.test_cfg
+    monkeypatch.setattr(EditedHead, 'shift', 1.0)
+    for work_dir, more in (('a', {}), ('b', dict(store=tmp_path / 'a'))):
+        with pytest.raises(InputError, match='no longer predicts the candidates'):
+            tuned(work_dir, **more)
+    assert tuned('c', tmp_path / 'a' / 'tuned.py').before.mean_ap != before.after.mean_ap
+    (tmp_path / 'a' / 'store' / '000002.npz').unlink()
+    with pytest.raises(InputError, match='no longer predicts the candidates'):
+        tuned('a')
+
+
+def test_a_store_that_counted_padding_into_its_sizes_gets_the_true_ones(config, first, again):
+    own = first[1].trials.store
+    padded = Store(again / 'store')
+    for number, shard in enumerate(own):
+        square = np.float32([288, 288])
+        images = [
+            i._replace(candidates=i.candidates._replace(image_size=square)) for i in shard.images()
+        ]
+        padded.write(number, images)
+    store = tune_toy(config, again).trials.store
+    sizes = [found.image_size.tolist() for shard in store for found in shard.candidates]
+    assert sizes == [[256 if index % 3 else 288, 192] for index in range(IMAGES)]
+
+
+@pytest.mark.parametrize('how', ['RepeatDataset', 'copied files'])
+def test_copies_of_an_image_share_a_fold(config, tmp_path, how):
+    settings, (section, key) = runtime.plain(runtime.load_config(config)), DATASET.split('.')
+    if how == 'RepeatDataset':
+        settings[section][key] = dict(type='RepeatDataset', times=2, dataset=settings[section][key])
+        source, options = write_config(tmp_path / 'twice.py', settings), {}
+    else:
+
+        def edit(file):
+            for image in file['images'][:]:
+                copy = shutil.copy(config.parent / image['file_name'], tmp_path)
+                file['images'].append(dict(image, id=image['id'] + 100, file_name=copy))
+            for entry in file['annotations'][:]:
+                own = dict(id=entry['id'] + 10_000, image_id=entry['image_id'] + 100)
+                file['annotations'].append({**entry, **own})
+
+        source, options = config, edited_annotations(config, tmp_path, edit)
+    result = tune_toy(source, tmp_path / 'work', cfg_options=options)
+    folds = Folds(result.trials, 5, 0)
+    for by_image in (folds.of_image, next(folds.resamples())):
+        assert by_image[:IMAGES].tolist() == by_image[IMAGES:].tolist()
+    assert any('69 images are copies' in note for note in result.notes)
+
+
+@pytest.mark.parametrize('objective', ['f1', 'map'])
+def test_the_printed_lines_give_the_tuned_configs(config, again, capsys, objective):
+    before = {'model.test_cfg.postproc': dict(conf_thr=0.9, voting='score', voting_iou=0.7)}
+    base = write_config(again / 'own.py', runtime.plain(runtime.load_config(config, before)))
+    arguments = '--objective', objective, '--nms-iou', '.5', '.5', '.1', '--folds', '2'
+    assert main(command(base, again, *arguments)) == 0
+    printed = capsys.readouterr().out
+    assert 'fitted  ' not in printed
+    blocks = re.findall(r'(?ms)^# .*?(?=\n\n)', printed)
+    names = ['tuned.py', 'operating_point.py'][: 1 + (objective == 'map')]
+    assert len(blocks) == len(names)
+    for block, name in zip(blocks, names):
+        pasted = again / f'pasted_{name}'
+        pasted.write_text(f'_base_ = {str(base)!r}\n{block}\n')
+        ours, written = (runtime.plain(runtime.load_config(p)) for p in (pasted, again / name))
+        assert ours == written
+        base = pasted
+
+
+def test_a_class_name_that_no_file_can_hold_is_refused_before_any_work(config, tmp_path):
+    names = ('red\0circle', *toy.CLASSES[1:])
+    options = edited_annotations(
+        config, tmp_path, lambda f: f['categories'][0].update(name=names[0])
+    )
+    options[f'{DATASET}.classes' if MMDET2 else f'{DATASET}.metainfo.classes'] = names
+    with pytest.raises(InputError, match='has a NUL'):
+        tune_toy(config, tmp_path, cfg_options=options)
+    assert not (tmp_path / 'store').exists()
+
+
+def test_federated_labels_through_the_lvis_data_set(config, first, tmp_path):
+    def edit(file):
+        file['annotations'] = file['annotations'][1:-1]  # the crowd, and the box that mmdet drops
+        for image in file['images']:
+            image['coco_url'] = f'http://images.cocodataset.org/{image.pop("file_name")}'
+        federate(file, np.random.default_rng(0))
+
+    options = {**edited_annotations(config, tmp_path, edit), f'{DATASET}.type': 'LVISV1Dataset'}
+    result = tune_toy(config, tmp_path, cfg_options=options)
+    found = [
+        dict(image_id=image, category_id=label, bbox=[x, y, x2 - x, y2 - y], score=score)
+        for image, own in enumerate(result.trials.detections(result.trials.start))
+        for (x, y, x2, y2), score, label in zip(*(field.tolist() for field in own[:3]))
+    ]
+    assert result.before.mean_ap == pytest.approx(lvis_ap(tmp_path / 'edited.json', found))
+    assert any('federated' in note for note in result.notes)
+
+
+@REGISTRY.register_module()
 class RescoringHead(PostProcFCOSHead):
     def _bbox_post_process(self, *args, **kwargs):
         result = super()._bbox_post_process(*args, **kwargs)
@@ -481,6 +606,11 @@ def test_bccd_gains_on_the_test_split_and_hides_no_boxes(
     files = f'configs/{runtime.NAME}/{model}_r18_bccd.py', f'weights/{model}_r18_bccd.pth'
     result = tune(*files, tmp_path / 'val', Plan('map'), progress=False)
     assert result.trials.images == 87
+    assert result.test_cfg['nms']['min_score'] >= 1e-4
+    assert result.after.mean_ap >= result.best.fitted - 0.00051
+    if model == 'faster_rcnn':
+        assert 'fusion' not in result.test_cfg['postproc']
+        assert "type='PostProcRPNHead'" in (tmp_path / 'val' / 'tuned.py').read_text()
     test = tune(*files, tmp_path / 'test', QUICK, split='test', progress=False).trials
     settings = test.start, result.test_cfg
     assert np.diff([merit(test, MeanAP(), each) for each in settings]) > gain

@@ -140,7 +140,7 @@ def test_apply_knows_the_categories(files, tuned, tmp_path):
         apply(tuned[0], other, tmp_path / 'out.json')
     with pytest.raises(InputError, match='no separate operating point'):
         apply(tuned[0], files[0], tmp_path / 'out.json', operating_point=True)
-    with pytest.raises(InputError, match='would be overwritten'):
+    with pytest.raises(InputError, match='would overwrite'):
         apply(tuned[0], other, other)
 
     result = tune_results(other, files[1], tmp_path, QUICK, progress=False)

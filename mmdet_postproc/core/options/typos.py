@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from typing import Iterable
 
@@ -30,6 +29,6 @@ def misspelt_key(name: str, known: Iterable[str]) -> str | None:
 
 def _is_one_edit(a: str, b: str) -> bool:
     """Whether one character is added, dropped or replaced, or two neighbours are swapped."""
-    same = len(os.path.commonprefix([a, b]))
+    same = next((i for i, (x, y) in enumerate(zip(a, b)) if x != y), min(len(a), len(b)))
     a, b = a[same:], b[same:]
     return a[1:] in (b, b[1:]) or a == b[1:] or a == b[1::-1] + b[2:]

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import mmdet
+import numpy as np
 import torch
 
 from ... import runtime
@@ -18,11 +19,14 @@ from ...core.options.parse import CFG_KEYS
 from ...runtime.sites import at
 from ..literal import literal
 from ..score.trials import selects_by_fusion
+from .shards import first_equal
 
 #: The keys of a data set's config that say only where its files are.
 _PLACES = frozenset(
     ('data_root', 'ann_file', 'data_prefix', 'img_prefix', 'seg_prefix', 'backend_args')
 )
+#: As a config may name it. The last is how a pure-Python config's class is written.
+_STOCK_RPN_TYPES = ('RPNHead', 'mmdet.RPNHead', 'mmdet.models.dense_heads.rpn_head.RPNHead')
 
 
 def sources_of(
@@ -30,7 +34,7 @@ def sources_of(
 ) -> list[dict[str, str]]:
     """With the data set known by its content, and by the paths and times of its files.
 
-    New stores get the first, which outlives a move. Format version 1 allows either.
+    New stores get the first, which outlives a move. Format version 1 allows any of them.
     """
     settings = copy.deepcopy(settings)
     model, test_cfg = settings['model'], at(settings, place[:-1]).pop(place[-1])
@@ -40,12 +44,28 @@ def sources_of(
     fusion = options.stages.fusion[:2] if selects_by_fusion(options) else None
     common = {
         'checkpoint': _digest(_weights(detector)),
-        'model config': _digest([model]),
+        'model config': '',
         'data set': '',
         'selection setting': _digest([tuple(options.selection), fusion, others]),
         'version of mmdet or torch': _digest([mmdet.__version__, str(torch.__version__)]),
     }
-    return [{**common, 'data set': _digest(data(split))} for data in (_content, _places)]
+    models = [_digest([model])]
+    rpn = at(settings, place[: place.index('test_cfg')]).get('rpn_head') or {}
+    if str(rpn.get('type')).endswith('PostProcRPNHead'):  # it gives the stock head's proposals
+        for name in _STOCK_RPN_TYPES:
+            rpn['type'] = name
+            models.append(_digest([model]))
+    data_sets = [_digest(data(split)) for data in (_content, _places)]
+    return [{**common, 'model config': m, 'data set': d} for m in models for d in data_sets]
+
+
+def copies_of(split: runtime.Split) -> np.ndarray:
+    """``Trials.copies``, from the content of the image files."""
+    return first_equal(_digest([_file_content(sample.path)]) for sample in split.samples)
+
+
+def _file_content(path: str) -> bytes | str:
+    return Path(path).read_bytes() if os.path.isfile(path) else path
 
 
 def _weights(detector: Any) -> Iterator[Any]:
@@ -56,9 +76,9 @@ def _weights(detector: Any) -> Iterator[Any]:
 
 def _content(split: runtime.Split) -> Iterator[Any]:
     yield _without_places(split.recipe), split.class_names
-    for path, truth, coco_id in split.samples:
+    for path, truth, coco_id, *_ in split.samples:
         yield coco_id
-        yield Path(path).read_bytes() if os.path.isfile(path) else path
+        yield _file_content(path)
         yield from (array.tobytes() for array in truth)
 
 
@@ -70,7 +90,7 @@ def _without_places(value: Any) -> Any:
 
 def _places(split: runtime.Split) -> Iterator[Any]:
     yield split.recipe, split.class_names
-    for path, truth, coco_id in split.samples:
+    for path, truth, coco_id, *_ in split.samples:
         status = os.stat(path) if os.path.exists(path) else None
         yield path, coco_id, status and (status.st_size, status.st_mtime_ns)
         yield from (array.tobytes() for array in truth)

@@ -18,14 +18,16 @@ from ...files import drop_partial_files
 from ...heads.asking import changes_afterwards, find_heads
 from ...heads.processor import PostProcessor
 from ...runtime.common import ANY_CLASS, OBJECT
+from ...runtime.names import require_writable
 from ...runtime.ranks import Ranks
 from ...runtime.sites import at
 from .. import afterwards
 from ..work_dir import in_units, require_room
+from .freshness import are_alike, batches_to_check
 from .identity import sources_of
 from .probe import Probe
-from .reuse import finished_store, store_behind
-from .shards import SHARD_IMAGES, Image, Manifest, ranks_by_id
+from .reuse import finished_store, stores_behind
+from .shards import SHARD_IMAGES, Image, Manifest, Shards, ranks_by_id
 from .store import Store
 
 
@@ -36,13 +38,16 @@ class Network:
         self, config: str | Path, checkpoint: str | Path, split: str, options: Mapping | None
     ) -> None:
         with runtime.quiet():
-            plugin = runtime.to_plugin(runtime.load_config(config, options))
+            given = runtime.load_config(config, options)
+            plugin = runtime.to_plugin(given)
             #: The keys that lead from the top of the config to the ``test_cfg`` to tune.
             self.place = runtime.head_site(plugin).test_cfg
             self.data = runtime.Split(plugin, split)
             _add_class_names(self._test_cfg(plugin), self.data.class_names)
             self._detector = runtime.build_detector(plugin, checkpoint)
-        self.settings = runtime.plain(plugin)
+        #: The config with the plugin's heads, and as the user has it.
+        self.settings, self.given_settings = runtime.plain(plugin), runtime.plain(given)
+        self.is_pure_python = runtime.is_pure_python(given)
         self.start = self._test_cfg(self.settings)
         head = next(iter(find_heads(self._detector)), None)
         if head is None or not self.start or head.test_cfg != self.start:
@@ -60,7 +65,10 @@ class Network:
         self.class_names = _class_names(
             self.data, len(self.data.class_names) if by_prompt else head.num_classes
         )
+        require_writable(self.class_names, 'the data set')
         runtime.class_names(self.data.class_names, self._detector, head)
+        self.is_federated = any(sample.verified is not None for sample in self.data.samples)
+        self._has_padded_sizes = False
         # A config's text names each file that it was merged from, on a line of its own.
         named = (config, *plugin.text.splitlines())
         self.config_files = [Path(path) for path in named if os.path.isfile(path)]
@@ -78,14 +86,56 @@ class Network:
             Manifest(source, self.class_names, images, shard_size)
             for source in sources_of(self.settings, self.place, self._detector, self.data, options)
         ]
-        store = None if other is None else finished_store(Path(other), manifests)
-        if store is None and not folder.exists():
-            store = store_behind(self.config_files, manifests)
+        store = None
+        if other is not None:
+            store = finished_store(Path(other), manifests)
+            self._require_current(store, ranks)
+        elif not folder.exists():
+            behind = stores_behind(self.config_files, manifests)
+            store = next((each for each in behind if self._is_current(each, ranks)), None)
         ranks.wait()  # all ranks must have decided before one makes the folder
         if store is None:
             store = Store.prepare(folder, *manifests)
+            self._require_current(store, ranks)
             self._collect(store, ranks, progress)
         return store
+
+    def annotated(self, store: Store) -> Shards:
+        """With what the data set knows and the store does not: federated labels, and the sizes of
+        the images where a store has counted their padding."""
+        samples = self.data.samples
+        if not (self._has_padded_sizes or self.is_federated):
+            return store
+
+        def annotate(index: int, image: Image) -> Image:
+            if self._has_padded_sizes:
+                sized = image.candidates._replace(image_size=samples[index].size)
+                image = image._replace(candidates=sized)
+            return image.federated(samples[index].verified)
+
+        return store.mapped(annotate)
+
+    def _require_current(self, store: Store, ranks: Ranks) -> None:
+        if not self._is_current(store, ranks):
+            raise InputError(
+                f'the detector no longer predicts the candidates in the store {store.folder}: its '
+                'code has changed, or its test pipeline is random. Choose another --work-dir, or '
+                'delete the store'
+            )
+
+    def _is_current(self, store: Store, ranks: Ranks) -> bool:
+        """No digest covers the code of a user's modules, so some images are predicted again."""
+        batches = batches_to_check(store, self.data.batch_size)
+        indices = [index for batch in batches for index in batch]
+        has_padded_sizes = False
+        for index, image in zip(indices, self._predict(indices, ranks)):
+            stored, new = store.image(index).candidates, image.candidates
+            if not are_alike(stored, new):
+                return False
+            if stored.image_size is not None and new.image_size is not None:
+                has_padded_sizes |= not np.allclose(stored.image_size, new.image_size, atol=0.1)
+        self._has_padded_sizes = has_padded_sizes
+        return True
 
     def _collect(self, store: Store, ranks: Ranks, progress: bool) -> None:
         """Predict the images that the store lacks. It is whole when this returns on any rank."""
@@ -141,7 +191,7 @@ def _class_names(split: runtime.Split, classes: int) -> list[str]:
     names = list(split.class_names or map(str, range(classes)))
     if len(names) != classes:
         raise InputError(f'the head has {classes} classes, but the data set has {len(names)}')
-    for path, (boxes, labels, kinds), _ in split.samples:
+    for path, (boxes, labels, kinds), *_ in split.samples:
         lowest = np.where(kinds == OBJECT, 0, ANY_CLASS)
         if not (np.isfinite(boxes).all() and ((lowest <= labels) & (labels < classes)).all()):
             raise InputError(

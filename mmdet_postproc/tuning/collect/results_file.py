@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from ... import coco_files
+from ...coco_files.gaps import require_small_gap
 from ...core.candidates import Candidates
+from ...core.options import HeadTraits
 from ...runtime.annotations import rows_by_image, truth_by_image
-from ..score.coco_rules import MATCH_IOU
+from ..score.coco_rules import LVIS_RULES, MATCH_IOU, CocoRules
 from ..score.kernels import covered
-from .shards import SELECTED, UNSEEN, Image, Shards, ranks_by_id
+from ..score.trials import Trials
+from .shards import SELECTED, UNSEEN, Image, Shards, first_equal, ranks_by_id
 
 
 def candidates_by_image(
@@ -25,19 +27,47 @@ def candidates_by_image(
         yield rows, whole.take(rows)
 
 
-def shards_of(results: coco_files.Results, truth: coco_files.Truth) -> Shards:
-    """As in COCO's evaluation, detections of a category that the truth lacks are left out."""
+def shards_of(
+    results: coco_files.Results, truth: coco_files.Truth, kept: Sequence[int] | None = None
+) -> Shards:
+    """The ``kept`` images, or all. As in COCO's evaluation, detections of a category that the
+    truth lacks are left out."""
     names, images = truth.class_names, []
     order = ranks_by_id(truth.catalog.images.spellings[: truth.image_count])
-    found = candidates_by_image(results, truth.image_count, len(names))
-    for (_, own), known, rank in zip(found, truth_by_image(truth, np.arange(len(names))), order):
+    found = [own for _, own in candidates_by_image(results, truth.image_count, len(names))]
+    truths = truth_by_image(truth, np.arange(len(names)))
+    for index in range(truth.image_count) if kept is None else kept:
+        own, known = found[index], truths[index]
         near = covered(own.boxes, own.labels, known.boxes, known.labels, MATCH_IOU)
-        images.append(Image(own, known, np.where(near, SELECTED, UNSEEN), rank))
+        image = Image(own, known, np.where(near, SELECTED, UNSEEN), order[index])
+        images.append(image.federated(truth.verified[index] if truth.verified else None))
     return Shards.in_memory(images, names)
 
 
-def categories_of(truth: coco_files.Truth) -> dict[str, Any]:
-    """What ``apply`` needs to give another file's categories the same labels."""
-    ids, names = truth.catalog.categories.spellings, truth.class_names
-    tuned = [dict(id=each, name=name) for each, name in zip(ids, names)]
-    return dict(categories=tuned, untuned_categories=ids[len(names) :])
+def trials_of(
+    results: coco_files.Results, truth: coco_files.Truth, kept: Sequence[int] | None = None
+) -> Trials:
+    """Images with the same detections and the same annotations count as copies of one."""
+    shards = shards_of(results, truth, kept)
+    contents = (
+        [array.tobytes() for array in (*image.candidates[:3], *image.truth)]
+        for shard in shards
+        for image in shard.images()
+    )
+    # Those with neither are many different backgrounds.
+    copies = first_equal(tuple(own) if any(own) else index for index, own in enumerate(contents))
+    rules = CocoRules() if truth.verified is None else LVIS_RULES
+    return Trials(shards, HeadTraits(), dict(nms=None), rules, finished=True, copies=copies)
+
+
+def scored_images(
+    file: coco_files.ResultFile, truth: coco_files.Truth, missing_images: str | None
+) -> list[int]:
+    """The images that count. ``missing_images`` is one of ``MISSING_IMAGES``, or None."""
+    if missing_images == 'skip':
+        return np.unique(file.results.images).tolist()
+    if missing_images is None:
+        with_objects = np.unique(truth.images[~truth.crowds])
+        missing = len(np.setdiff1d(with_objects, file.results.images))
+        require_small_gap(file.path, missing, len(with_objects), 'that have objects')
+    return list(range(truth.image_count))

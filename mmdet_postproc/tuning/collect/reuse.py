@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from ...errors import InputError
@@ -21,13 +21,12 @@ def finished_store(folder: Path, manifests: Sequence[Manifest]) -> Store:
     return store
 
 
-def store_behind(configs: Iterable[Path], manifests: Sequence[Manifest]) -> Store | None:
-    """The store from which one of these config files was tuned, if it fits."""
+def stores_behind(configs: Iterable[Path], manifests: Sequence[Manifest]) -> Iterator[Store]:
+    """The stores from which one of these config files was tuned, if they fit."""
     for config in configs:
         folders = [config.parent / 'store']
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
             folders.append(Path(json.loads((config.parent / 'results.json').read_bytes())['store']))
         for folder in folders:
             with contextlib.suppress(OSError, InputError):
-                return finished_store(folder, manifests)
-    return None
+                yield finished_store(folder, manifests)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Callable, NamedTuple
 
 import numpy as np
@@ -40,6 +40,19 @@ class Image(NamedTuple):
     @property
     def nbytes(self) -> int:
         return sum(field.nbytes for field in (*self.candidates, *self.truth) if field is not None)
+
+    def federated(self, verified: np.ndarray | None) -> Image:
+        """See ``Truth.federated``. None changes nothing."""
+        if verified is None:
+            return self
+        truth = self.truth.federated(verified)
+        fates = np.pad(self.fates, (0, len(truth.labels) - len(self.fates)))
+        return self._replace(truth=truth, fates=fates)
+
+    def without(self, classes: np.ndarray) -> Image:
+        """Without the annotations of these classes."""
+        rows = ~np.isin(self.truth.labels, classes)
+        return self._replace(truth=Truth._make(f[rows] for f in self.truth), fates=self.fates[rows])
 
 
 class Shard(NamedTuple):
@@ -97,6 +110,16 @@ class Shards:
 
         return Shards(self.manifest, read)
 
+    def mapped(self, change: Callable[[int, Image], Image]) -> Shards:
+        """With each image replaced by what ``change`` makes of its index and itself."""
+
+        def read(number: int) -> Shard:
+            shard = self.shard(number)
+            images = enumerate(shard.images(), shard.first)
+            return Shard.of(shard.first, [change(*each) for each in images])
+
+        return Shards(self.manifest, read)
+
     def images_of(self, shard: int) -> range:
         size = self.manifest.shard_size
         return range(shard * size, min((shard + 1) * size, self.manifest.images))
@@ -116,6 +139,12 @@ class Shards:
 
     def __iter__(self) -> Iterator[Shard]:
         return map(self.shard, range(self.shard_count))
+
+
+def first_equal(keys: Iterable[Hashable]) -> np.ndarray:
+    """For each key, the index of the first that equals it."""
+    firsts: dict[Hashable, int] = {}
+    return np.array([firsts.setdefault(key, index) for index, key in enumerate(keys)], np.int64)
 
 
 def ranks_by_id(ids: Sequence[object]) -> list[int]:

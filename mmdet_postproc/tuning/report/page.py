@@ -13,13 +13,13 @@ from ...coco_map import import_extra
 from ...core.options.settings import UNLIMITED
 from ..literal import literal
 from ..score.kernels import OBJECTS
-from ..score.objectives import f1, precision, recall
+from ..score.objectives import F1, POOLED, MeanAP, precision, recall
 from ..search.calibrate import LEAST_SCORE
 from ..search.profiles import CONFIDENCES, FATES
 from ..search.result import Choice, Result
 from .configs import labelled
 from .pictures import pictures
-from .words import outline
+from .words import about_scores, outline
 
 _FATE_TITLES = (
     'No box near it, even at a far lower score',
@@ -49,13 +49,19 @@ def report_html(result: Result, inputs: Mapping[str, str], image_paths: Sequence
         for fate, title in zip(FATES, _FATE_TITLES)
     ]
     in_use = result.operating_point or result
+    configs = [
+        dict(name=name, sentences=words, choice=own, text=literal(labelled(own.test_cfg)))
+        for own, (name, words) in zip((result, in_use), outline(result))
+    ]
+    f_score = F1(result.plan.beta or 1.0)
     return environment.get_template('page.html').render(
         result=result,
         inputs=inputs,
-        configs=[
-            dict(name=name, sentences=words, choice=own, text=literal(labelled(own.test_cfg)))
-            for own, (name, words) in zip((result, in_use), outline(result))
-        ],
+        configs=configs,
+        about_scores=list(about_scores(result)),
+        pooled=POOLED,
+        map_averaging=MeanAP.averaging,
+        f_score=f_score.title,
         in_use=in_use,
         pictures=pictures(result.trials, in_use, image_paths),
         reliability=result.calibration and list(map(_bins, result.calibration)),
@@ -63,7 +69,7 @@ def report_html(result: Result, inputs: Mapping[str, str], image_paths: Sequence
         heatmap=_heatmap(result),
         losses=losses,
         most_lost=max(1, *(max(counts) for _, *counts in losses[:-1])),
-        classes=list(_classes(result, in_use)),
+        classes=list(_classes(result, in_use, f_score)),
     )
 
 
@@ -80,7 +86,7 @@ def _heatmap(result: Result) -> list[list[dict[str, Any]]]:
     cells = [
         dict(
             score=cell.score,
-            short=bool(result.promises) and cell.merit < 0,
+            short=result.has_precision_target and cell.merit < 0,
             colour='#{:02x}{:02x}{:02x}'.format(*colour.astype(int)),
             dark=colour[1] < 140,
             best=index == grid.best,
@@ -98,13 +104,14 @@ def _bins(bins: Reliability) -> list[dict[str, float]]:
     return [dict(zip(('score', 'right', 'count', 'radius'), row)) for row in rows]
 
 
-def _classes(result: Result, in_use: Choice) -> Iterator[dict[str, Any]]:
+def _classes(result: Result, in_use: Choice, f_score: F1) -> Iterator[dict[str, Any]]:
     """All classes together, and then each that has objects."""
     present = np.flatnonzero(result.trials.objects()).tolist()
     sources = [
         (profile, step, result.trials.stages(step.test_cfg).limits)
         for profile, step in ((result.before, in_use.baseline), (result.after, in_use.chosen))
     ]
+    figures = precision, recall, f_score.of_class
     for label in (None, *present):
         labels = slice(None) if label is None else slice(label, label + 1)
         sides = []
@@ -118,10 +125,10 @@ def _classes(result: Result, in_use: Choice) -> Iterator[dict[str, Any]]:
                 dict(
                     conf_thr=thresholds[0] if len(thresholds) == 1 and thresholds[0] >= 0 else None,
                     cap=min(caps) if len(caps) == 1 and UNLIMITED not in caps else None,
-                    figures=[float(figure(counts)) for figure in (precision, recall, f1)],
+                    figures=[float(figure(counts)) for figure in figures],
                     lines=[
                         _points(CONFIDENCES[drawn], precision(curves[drawn])),
-                        *(_points(CONFIDENCES, figure(curves)) for figure in (recall, f1)),
+                        *(_points(CONFIDENCES, figure(curves)) for figure in figures[1:]),
                     ],
                 )
             )

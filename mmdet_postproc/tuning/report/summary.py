@@ -3,40 +3,32 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Iterator
 
-from ..search.result import Choice, Result
+from ..search.result import Result
 from .words import outline
 
 _WIDTH = 100
-_row = '{:<40}{:>9}{:>10}{:>11}{:>8}{}'.format
+#: Longer changes, as with a threshold for each of a thousand classes, are left to the file.
+_MAX_LINES = 60
 
 
 def summary(result: Result) -> str:
+    """For each config: what was chosen, its held-out gain, and the lines that set it."""
     trials, before, after = result.trials, result.before, result.after
-    lines = [
-        f'{result.objective.title} on {trials.images:,} images with {len(trials.object_labels):,} '
-        f'objects; {len(result.grid.cells):,} cells, {result.plan.folds} folds'
-    ]
-    for choice, (name, sentences) in zip((result, result.operating_point), outline(result)):
-        assert choice is not None
-        lines += ['', name, *(_wrapped(each, '  ') for each in sentences), '', *_table(choice)]
-    lines += [
-        '',
-        f'COCO mAP: {before.mean_ap:.4f} before, {after.mean_ap:.4f} after. '
-        f'AP50: {before.ap50:.4f} before, {after.ap50:.4f} after.',
-        *(_wrapped(note, '') for note in result.notes),
-    ]
-    return '\n'.join(lines)
-
-
-def _table(choice: Choice) -> Iterator[str]:
-    title = f'  {choice.objective.reported.title}'
-    yield _row(title, 'fitted', 'held out', 'precision', 'recall', '')
-    for step in choice.steps:
-        scores = (f'{score:.4f}' for score in (step.fitted, step.held_out))
-        pair = (f'{step.held_out_pooled[name]:.3f}' for name in ('precision', 'recall'))
-        yield _row(f'  {step.title}', *scores, *pair, '  <- chosen' * (step is choice.chosen))
+    objects = len(trials.object_labels)
+    lines = [f'{result.objective.title} on {trials.images:,} images with {objects:,} objects']
+    for name, sentences in outline(result):
+        lines += ['', name, *(_wrapped(each, '  ') for each in sentences)]
+        changes = result.changed_lines.get(name)
+        if changes and changes.count('\n') < _MAX_LINES:
+            lines += ['', changes]
+        elif changes:
+            lines.append(f'  The changed lines are too many to show here: see {name}.')
+    on_all = (
+        f'COCO mAP on all these images: {before.mean_ap:.4f} for the {result.steps[0].title}, and '
+        f'{after.mean_ap:.4f} for tuned.py.'
+    )
+    return '\n'.join([*lines, '', *(_wrapped(note, '') for note in (on_all, *result.notes))])
 
 
 def _wrapped(text: str, indent: str) -> str:

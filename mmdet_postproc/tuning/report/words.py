@@ -8,7 +8,7 @@ import numpy as np
 
 from ...core.options import Stages, Suppression
 from ...core.options.settings import UNLIMITED
-from ..score.objectives import f1, ratio
+from ..score.objectives import F1, POOLED, f1, ratio
 from ..score.trials import Trials
 from ..search.result import USUAL_THRESHOLD, Choice, Promise, Result, Step
 
@@ -20,24 +20,29 @@ def outline(result: Result) -> Iterator[tuple[str, list[str]]]:
     """For each config that is written: its name, what it sets, and what that brings."""
     trials, point = result.trials, result.operating_point
     start, tuned = trials.stages(trials.start), trials.stages(result.test_cfg)
-    sentences = [_settings(trials, start, tuned), *_verdict(result)]
-    if result.calibration is not None:
-        before, after = (bins.error for bins in result.calibration)
-        sentences.append(
-            'A score now tells what share of such boxes is right: on held-out images it is off by '
-            f'{after:.3f} on average, against {before:.3f} before (the calibration error).'
-        )
-    if point is not None:
-        usual = (point.baseline, point.step('tuned'))
-        before, after = (_mean_f1(step) for step in usual if step is not None)
-        sentences.append(
-            f'Cut at {USUAL_THRESHOLD}, it has a held-out F1 of {after:.3f}, against {before:.3f} '
-            f'for the {point.baseline.title}.'
-        )
-    yield 'tuned.py', sentences
+    yield 'tuned.py', [_settings(trials, start, tuned), *_verdict(result)]
     if point is not None:
         added = _settings(trials, tuned, trials.stages(point.test_cfg), 'Adds to tuned.py')
         yield 'operating_point.py', [added, *_verdict(point)]
+
+
+def about_scores(result: Result) -> Iterator[str]:
+    """What the scores of tuned.py mean, for the page."""
+    if result.calibration is not None:
+        before, after = (bins.error for bins in result.calibration)
+        yield (
+            'A score now tells what share of such boxes is right: on held-out images it is off by '
+            f'{after:.3f} on average, against {before:.3f} before (the calibration error, all '
+            'classes pooled).'
+        )
+    point = result.operating_point
+    if point is not None:
+        usual = (point.baseline, point.step('tuned'))
+        before, after = (_mean_f1(step) for step in usual if step is not None)
+        yield (
+            f'Cut at {USUAL_THRESHOLD}, it has a held-out F1 of {after:.3f}, against {before:.3f} '
+            f'for the {point.baseline.title} ({F1.averaging}).'
+        )
 
 
 def _mean_f1(step: Step) -> float:
@@ -47,11 +52,11 @@ def _mean_f1(step: Step) -> float:
 
 def _verdict(choice: Choice) -> Iterator[str]:
     chosen, baseline, (low, high) = choice.chosen, choice.baseline, choice.interval
-    if choice.promises:
-        yield from _promises(choice.promises)
+    yield from _promises(choice.promises)
+    if choice.has_precision_target:
         yield (
             f'On held-out images it has {_pair(chosen)}, against {_pair(baseline)} for the '
-            f'{baseline.title}.'
+            f'{baseline.title} ({POOLED}).'
         )
         bare = choice.step('no-margin')
         if bare is not None and bare.held_out > chosen.held_out:
@@ -62,13 +67,13 @@ def _verdict(choice: Choice) -> Iterator[str]:
     elif choice.best is baseline:
         yield (
             f'On held-out images nothing clearly beats the {baseline.title}, whose '
-            f'{choice.objective.title} is {baseline.held_out:.4f}.'
+            f'{choice.objective.title} is {baseline.held_out:.4f} ({choice.objective.averaging}).'
         )
     else:
         yield (
-            f'On held-out images its {choice.objective.title} is {chosen.held_out:.4f}, against '
-            f'{baseline.held_out:.4f} for the {baseline.title}: a gain of {choice.gain:+.4f} '
-            f'(95% interval {low:+.4f} to {high:+.4f}).'
+            f'On held-out images its {choice.objective.title} ({choice.objective.averaging}) is '
+            f'{chosen.held_out:.4f}, against {baseline.held_out:.4f} for the {baseline.title}: a '
+            f'gain of {choice.gain:+.4f} (95% interval {low:+.4f} to {high:+.4f}).'
         )
 
 
@@ -136,10 +141,11 @@ def _method(method: Suppression) -> str:
     name, params = _METHODS.get(method.type, method.type), method.params
     if method.type == 'soft_nms':
         name = f'{params["method"]} {name}'.replace('gaussian', 'Gaussian')
+    floor = f', down to a score of {params["min_score"]:g}' if method.decays else ''
     if method.type == 'matrix_nms' or params.get('method') == 'gaussian':
-        return f'{name} with sigma {params["sigma"]:g}'
+        return f'{name} with sigma {params["sigma"]:g}{floor}'
     ious = np.ravel(params.get('iou_threshold', ()))
-    return f'{name} at IoU {ious[0]:g}' if len(ious) == 1 else name
+    return (f'{name} at IoU {ious[0]:g}' if len(ious) == 1 else name) + floor
 
 
 def _by_class(trials: Trials, table: np.ndarray) -> str:
@@ -147,5 +153,6 @@ def _by_class(trials: Trials, table: np.ndarray) -> str:
     if len(set(table.tolist())) == 1:
         return f'{table[0]:.4g}'
     labels = np.argsort(-trials.objects(), kind='stable')
+    labels = labels[~np.isin(labels, trials.switched_off)]
     limited = labels[np.isfinite(table[labels]) & (table[labels] != UNLIMITED)]
     return _some([f'{table[label]:.4g} for {trials.class_names[label]}' for label in limited])

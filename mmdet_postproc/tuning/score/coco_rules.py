@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...coco_map import LVIS_MAX_DETECTIONS
 from ...errors import InputError
 
 #: The IoU from which a detection has found an object, except for mAP.
@@ -22,6 +23,8 @@ class CocoRules(NamedTuple):
     #: How many of the boxes of one class in one image count for mAP, and for AP50.
     max_boxes: int = _USUAL_MAX_BOXES
     max_boxes_ap50: int = _USUAL_MAX_BOXES
+    #: How many of an image's boxes count for both, whatever their classes.
+    max_per_image: int | None = None
 
     @classmethod
     def of_mmdet(cls, options: Mapping[str, Any]) -> CocoRules:
@@ -48,3 +51,7 @@ class CocoRules(NamedTuple):
     def map_levels(self) -> range:
         """Which of ``levels`` count for mAP."""
         return range(int(MATCH_IOU not in self.ious), len(self.levels))
+
+
+#: For federated labels.
+LVIS_RULES = CocoRules(CocoRules().ious, *[LVIS_MAX_DETECTIONS] * 3)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ...core.kernels.jit import kernel, leaf
-from ...runtime.common import ANY_CLASS, CROWD, OBJECT
+from ...runtime.common import ANY_CLASS, CROWD, OBJECT, UNVERIFIED, VERIFIED
 
 #: The columns of an array of counts. ERROR sums 1 - IoU over the true positives.
 TP, FP, ERROR, OBJECTS = range(4)
@@ -80,15 +80,19 @@ def match(
         for row in range(starts[image], starts[image + 1]):
             ranks[row] = seen[labels[row]]
             seen[labels[row]] += 1
-            neighbours, excuse = 0, 0.0
+            neighbours, excuse, is_unverified, is_verified = 0, 0.0, False, False
             for other in range(truth_starts[image], truth_starts[image + 1]):
                 if truth_labels[other] == labels[row] or truth_labels[other] == ANY_CLASS:
                     iou = _overlap(boxes, row, truth, other, kinds[other] == CROWD)
+                    is_unverified |= kinds[other] == UNVERIFIED
+                    is_verified |= kinds[other] == VERIFIED
                     if kinds[other] != OBJECT:
                         excuse = max(excuse, iou)
                     elif iou >= least:
                         near[neighbours], near_ious[neighbours] = other, iou
                         neighbours += 1
+            if is_unverified and not is_verified:
+                excuse = 1.0
             for level in range(len(levels) if neighbours or excuse else 0):
                 bit, best, best_iou = 1 << level, -1, levels[level]
                 for i in range(neighbours):

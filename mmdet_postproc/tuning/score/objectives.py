@@ -15,6 +15,8 @@ from .trials import Outcome, Trials
 #: From how often each image counts to the merit, and each class's own.
 Scorer = Callable[[np.ndarray], 'tuple[float, np.ndarray]']
 
+#: The ``averaging`` of a figure that counts all boxes alike.
+POOLED = 'all classes pooled, at IoU 0.5'
 _COCO_RECALLS = np.linspace(0, 1, 101)
 
 
@@ -31,8 +33,10 @@ def recall(counts: np.ndarray) -> np.ndarray:
     return ratio(counts[..., TP], counts[..., OBJECTS])
 
 
-def f1(counts: np.ndarray) -> np.ndarray:
-    return ratio(2 * counts[..., TP], counts[..., TP] + counts[..., FP] + counts[..., OBJECTS])
+def f1(counts: np.ndarray, beta: float = 1.0) -> np.ndarray:
+    """Or F-beta, in which recall counts ``beta`` times as much as precision."""
+    detections = counts[..., TP] + counts[..., FP]
+    return ratio((1 + beta**2) * counts[..., TP], detections + beta**2 * counts[..., OBJECTS])
 
 
 def tightness(ious: np.ndarray) -> np.ndarray:
@@ -55,8 +59,9 @@ def pooled(counts: np.ndarray) -> dict[str, Any]:
 
 class Objective:
     title: str
-    #: Whether it needs COCO's matching. Such a score ranks detections across images, so the
-    #: detections of different settings cannot be pooled.
+    #: How the score is averaged, in words.
+    averaging: str
+    #: Whether it needs COCO's matching, and ranks detections across images.
     coco = False
 
     @property
@@ -79,6 +84,7 @@ class MeanAP(Objective):
     """
 
     title = 'mAP'
+    averaging = 'mean over classes and IoU thresholds'
     coco = True
 
     def __init__(self, ap50: bool = False) -> None:
@@ -105,6 +111,8 @@ class MeanAP(Objective):
 
 class ByCounts(Objective):
     """A function of sums over the classes. By default, the mean over those that have objects."""
+
+    averaging = 'mean over classes, at IoU 0.5'
 
     def of_class(self, counts: np.ndarray) -> np.ndarray:
         raise NotImplementedError
@@ -141,13 +149,16 @@ class ByCounts(Objective):
 
 
 class F1(ByCounts):
-    title = 'F1'
+    """F1, or F-beta for another ``beta``."""
+
+    def __init__(self, beta: float = 1.0) -> None:
+        self.beta, self.title = beta, f'F{beta:g}'
 
     def of_class(self, counts: np.ndarray) -> np.ndarray:
-        return f1(counts)
+        return f1(counts, self.beta)
 
     def marginal(self, right: np.ndarray, earned: np.ndarray) -> np.ndarray:
-        return 2 * right
+        return (1 + self.beta**2) * right
 
 
 class LRP(ByCounts):

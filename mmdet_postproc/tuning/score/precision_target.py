@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from .kernels import FP, TP
-from .objectives import ByCounts, precision, ratio, recall
+from .objectives import POOLED, ByCounts, precision, ratio, recall
 from .trials import Outcome
 
 #: The margin above the target, in standard errors. It has to cover the chance in the tuning images,
@@ -20,6 +20,7 @@ class PooledRecall(ByCounts):
     """The recall of all classes together: the figure that a precision target is paid for in."""
 
     title = 'recall'
+    averaging = POOLED
 
     def of_class(self, counts: np.ndarray) -> np.ndarray:
         return recall(counts)
@@ -54,6 +55,12 @@ class RecallAtPrecision(PooledRecall):
     def of_sums(self, sums: np.ndarray) -> np.ndarray:
         assured = self.assured(sums)
         return np.where(assured >= self.target, recall(sums), assured - self.target)
+
+    def best_offer(self, counts: np.ndarray) -> int:
+        """The best row of one class's counts. If none reaches the target, the surest that keeps no
+        more boxes than the first."""
+        merits, boxes = self.of_sums(counts), counts[:, TP] + counts[:, FP]
+        return int(np.where((merits < 0) & (boxes > boxes[0]), -1, merits).argmax())
 
     def choose(self, offers: Sequence[np.ndarray]) -> list[int]:
         """The classes share one allowance of false detections: find the price that spends it."""
@@ -93,12 +100,25 @@ class RecallAtPrecisionOfEach(RecallAtPrecision):
         self.title = f'recall at {shown} for each class'
 
     def choose(self, offers: Sequence[np.ndarray]) -> list[int]:
-        """A class that cannot be promised its target gets the surest threshold that is no lower
-        than the shared one, which is its first offer."""
-        rows = []
-        for objective, counts in zip(self.classes, offers):
-            merits, boxes = objective.of_sums(counts), counts[:, TP] + counts[:, FP]
-            rows.append(int(np.where((merits < 0) & (boxes > boxes[0]), -1, merits).argmax()))
+        return [own.best_offer(counts) for own, counts in zip(self.classes, offers)]
+
+
+class PrecisionFloors(ByCounts):
+    """Another objective, under a precision target for some classes. It changes only those."""
+
+    def __init__(self, objective: ByCounts, floors: Mapping[int, RecallAtPrecision]) -> None:
+        self._objective, self.floors = objective, floors
+
+    def choose(self, offers: Sequence[np.ndarray]) -> list[int]:
+        """A class keeps its first offer if that reaches its floor."""
+        rows = [0] * len(offers)
+        for label, floor in self.floors.items():
+            counts = offers[label]
+            reaches = floor.assured(counts) >= floor.target
+            if not reaches.any():
+                rows[label] = floor.best_offer(counts)
+            elif not reaches[0]:
+                rows[label] = int(np.where(reaches, self._objective.of_class(counts), -1).argmax())
         return rows
 
 

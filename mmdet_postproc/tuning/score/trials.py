@@ -14,7 +14,7 @@ from ...core.candidates import Candidates, Detections
 from ...core.options import HeadTraits, Options, Stages, parse, values
 from ...core.options.settings import UNLIMITED, Fusion
 from ...errors import InputError
-from ...runtime.common import CROWD, OBJECT
+from ...runtime.common import CROWD, DIFFICULT, OBJECT
 from .. import afterwards
 from ..collect.shards import Shard, Shards
 from . import kernels
@@ -50,6 +50,11 @@ def selects_by_fusion(options: Options) -> bool:
     return ranks or selection.threshold_on == 'fused'
 
 
+def switched_off(options: Options) -> np.ndarray:
+    """The labels of the classes that ``max_per_class`` lets no detection of through."""
+    return np.flatnonzero(options.stages.limits.max_per_class == 0)
+
+
 class Outcome(NamedTuple):
     """How each detection of some images fared. ``kernels.match`` describes the last four."""
 
@@ -79,6 +84,7 @@ class Trials:
 
     ``start`` is the ``test_cfg`` with which they were collected, and ``traits`` are the head's.
     ``finished`` says that they are a detector's final detections, as a results file has them.
+    ``copies`` has for each image the index of the first that is the same image.
     """
 
     def __init__(
@@ -88,11 +94,19 @@ class Trials:
         start: Mapping[str, Any],
         rules: CocoRules | None = None,
         finished: bool = False,
+        copies: np.ndarray | None = None,
     ) -> None:
-        self.store, self.start = store, dict(start)
+        self.start = dict(start)
         self.rules, self.finished = rules or CocoRules(), finished
         self.class_names = store.manifest.class_names
         self.images, self.classes = store.manifest.images, len(self.class_names)
+        self.copies = np.arange(self.images) if copies is None else copies
+        has_factor = store.shard(0).candidates[0].factors is not None
+        self.traits = traits._replace(has_factor=has_factor, num_classes=self.classes)
+        self.options = parse(self.start, self.traits)
+        #: The classes that the config never reports. Their objects do not count.
+        self.switched_off = off = switched_off(self.options)
+        self.store = store = store.mapped(lambda _, own: own.without(off)) if len(off) else store
         parts, candidates = [], 0
         #: Without them, it cannot be told where the border stops a corrected box.
         self.has_image_sizes = True
@@ -110,10 +124,6 @@ class Trials:
         self.has_later_layers = bool(later)
         self.may_move_boxes = not (finished or later)
         self.object_images, self.object_labels, self.order = map(np.concatenate, zip(*parts))
-        self.traits = traits._replace(
-            has_factor=shard.candidates[0].factors is not None, num_classes=self.classes
-        )
-        self.options = parse(self.start, self.traits)
         self.mean_candidates = candidates / self.images
 
         #: What the search's settings start from: no ``conf_thr``, and no more candidates than help.
@@ -204,14 +214,17 @@ class Trials:
     ) -> tuple[Outcome, np.ndarray]:
         """The outcome, and which annotations were found at ``MATCH_IOU``.
 
-        With ``coco`` it is as mmdet's COCO metric has it: at all its IoU levels, and whatever is
-        ignored is a crowd.
+        With ``coco`` it is as mmdet's COCO metric has it: at all its IoU levels, and a difficult
+        object is a crowd.
         """
+        if coco and self.rules.max_per_image is not None:
+            found = [Detections._make(f[: self.rules.max_per_image] for f in own) for own in found]
         boxes, scores, labels, _ = map(np.concatenate, zip(*found))
         starts = np.cumsum([0, *(len(detections.scores) for detections in found)], dtype=np.int64)
         truth, levels = shard.truth, np.array([MATCH_IOU])
         if coco:
-            truth, levels = truth._replace(kinds=np.minimum(truth.kinds, CROWD)), self.rules.levels
+            kinds = np.where(truth.kinds == DIFFICULT, CROWD, truth.kinds)
+            truth, levels = truth._replace(kinds=kinds), self.rules.levels
         *fared, taken = kernels.match(
             boxes, labels, starts, *truth, shard.truth_starts, levels, self.classes
         )

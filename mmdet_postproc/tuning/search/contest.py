@@ -15,8 +15,8 @@ from .result import Step
 #: Steps cannot be told apart if their held-out scores are within this many standard errors of
 #: their difference. The usual one whole error gives away much of what small data can gain.
 _TOO_CLOSE = 0.25
-#: Less than this is rounding, not a gain.
-_ROUNDING = 1e-9
+#: A smaller gain is not worth a longer config, however sure it is.
+_MIN_GAIN = 0.001
 
 
 class Entry:
@@ -35,19 +35,17 @@ class Entry:
         self._mistakes = np.bincount(fitted.images, signs, trials.images)
         everything = folds.training[-1]
         self.fitted = objective.scorer(trials, fitted)(everything)[0]
-        self._score = folds.scorer(objective, held_out)
-        self.held_out = self._score(everything)
+        self.scorer = objective.scorer(trials, held_out)
+        self.held_out = self.scorer(everything)[0]
 
     @cached_property
     def resampled(self) -> np.ndarray:
         """``held_out`` on resamples of the images, which are the same for all entries."""
-        return np.array([self._score(weights) for weights in self._folds.resamples()])
+        return np.array([self.scorer(weights)[0] for weights in self._folds.resamples()])
 
-    def step(self, title: str, baseline: Entry) -> Step:
-        """mAP is higher on a fold than on all images, so the held-out one is given as a gain."""
-        held_out = self.held_out + (baseline.fitted - baseline.held_out)
+    def step(self, title: str) -> Step:
         shown, counts = self._objective.shown, (self.counts, self.held_out_counts)
-        scores = shown(self.fitted), shown(held_out)
+        scores = shown(self.fitted), shown(self.held_out)
         return Step(self.name, title, self.fits[-1], *scores, *counts, self._mistakes)
 
 
@@ -57,12 +55,6 @@ def winner(entries: Sequence[Entry]) -> Entry:
 
     def is_as_good(entry: Entry) -> bool:
         behind = best.held_out - entry.held_out
-        return behind < _ROUNDING or behind < _TOO_CLOSE * np.std(best.resampled - entry.resampled)
+        return behind < _MIN_GAIN or behind < _TOO_CLOSE * np.std(best.resampled - entry.resampled)
 
     return next(filter(is_as_good, entries))
-
-
-def gain(entry: Entry, baseline: Entry) -> tuple[float, tuple[float, float]]:
-    """The held-out gain, and its central 95% over the resamples."""
-    low, high = np.percentile(entry.resampled - baseline.resampled, (2.5, 97.5))
-    return entry.held_out - baseline.held_out, (float(low), float(high))

@@ -21,6 +21,7 @@ from .calibrate import calibrates, usual_f1
 from .folds import Fits, Folds
 from .grid import other_method
 from .result import Axis, Cell, Grid
+from .simplify import LOWEST_MIN_SCORE, without_defaults
 
 _CONSENSUS = (0.0, 0.25, 0.5, 0.75, 1.0)
 # The grid uses the first share, scale and voting, which did well on validation splits. Which method
@@ -32,8 +33,6 @@ _SCALES = (1.0, 0.5, 1.5, 2.0)
 _VOTING = (('paa', 0.01), ('none', None), *(('score', iou) for iou in (0.6, 0.7, 0.8, 0.9)))
 _SIGMAS = (0.1, 0.2, 0.3, 0.5, 0.8)
 _MATRIX_SIGMAS = (2.0, 4.0, 8.0)
-# Higher exponents shrink the scores, and mmcv's floor of 0.001 would cut recall that mAP rewards.
-_MIN_SCORE = 1e-6
 #: Consensus can sink a class of small objects below the others, where no calibration lifts it. So
 #: a setting pays this much mAP for each point by which its F1 at 0.3 is below the start's.
 _PRICE_OF_F1 = 1.0
@@ -79,7 +78,7 @@ class _Method(NamedTuple):
 
 
 def _methods(trials: Trials, plan: Plan) -> list[_Method]:
-    soft, ious = dict(type='soft_nms', min_score=_MIN_SCORE), plan.nms_iou
+    soft, ious = dict(type='soft_nms', min_score=LOWEST_MIN_SCORE), plan.nms_iou
     families = (
         ('NMS', 'iou_threshold', ious, dict(type='nms')),
         ('linear Soft-NMS', 'iou_threshold', ious, dict(soft, method='linear')),
@@ -233,4 +232,7 @@ def search_methods(
     cells, edges = list(space.cells.values()), [str(method)] if on_edge else []
     grid = Grid(rows, columns, cells, points.index(on_grid[-1]), edges, trials.images)
     steps = {'grid': on_grid} if has_one_column else {'grid': on_grid, 'refined': climbed}
-    return grid, {name: [space.cells[p].test_cfg for p in best] for name, best in steps.items()}
+    return grid, {
+        name: [without_defaults(trials, space.cells[point].test_cfg) for point in best]
+        for name, best in steps.items()
+    }

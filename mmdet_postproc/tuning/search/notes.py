@@ -6,13 +6,19 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ...runtime.names import listed
 from ..score.trials import NO_IMAGE_SIZES, changed, selects_by_fusion
+from .folds import Folds
 from .grid import keeps_method
 from .result import Result
 
+#: Below this recall, something other than the post-processing is wrong.
+_MIN_RECALL = 0.05
 
-def notes(result: Result) -> Iterator[str]:
+
+def notes(result: Result, folds: Folds) -> Iterator[str]:
     trials, is_map = result.trials, result.plan.objective == 'map'
+    yield from _data(result, folds)
     if result.grid.edges and result.best is not result.baseline:
         yield (
             f'The best cell lies on an edge of the grid ({", ".join(result.grid.edges)}): '
@@ -38,6 +44,30 @@ def notes(result: Result) -> Iterator[str]:
     if result.best is not result.baseline and result.interval[0] <= 0 and not result.promises:
         yield 'The interval of the gain includes 0: more images would make it surer.'
     yield from _crowding(result)
+
+
+def _data(result: Result, folds: Folds) -> Iterator[str]:
+    trials, losses = result.trials, result.before.losses
+    objects = len(trials.object_labels)
+    seen = objects - sum(losses[fate] for fate in ('no_box', 'score_thr', 'nms_pre'))
+    if seen < _MIN_RECALL * objects:
+        yield (
+            f'Only {seen:,} of the {objects:,} objects have a candidate of their class, so these '
+            'figures mean little. Check that the checkpoint, images and labels belong together.'
+        )
+    if len(trials.switched_off):
+        names = listed([trials.class_names[label] for label in trials.switched_off])
+        yield f'No figure here counts the classes whose max_per_class is 0: {names}.'
+    copies = trials.images - len(np.unique(trials.copies))
+    if folds.splits_copies:
+        yield 'Nearly all images are copies of each other, so the held-out figures are fitted ones.'
+    elif copies:
+        yield f'{copies:,} images are copies of others, and are held out together with those.'
+    if trials.rules.max_per_image is not None:
+        yield (
+            'The labels are federated, so all figures follow the rules of LVIS: a detection is '
+            'wrong only in an image where its class is labelled exhaustively.'
+        )
 
 
 def _may_have_rescaled(result: Result) -> bool:

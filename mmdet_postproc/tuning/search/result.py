@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from ...calibration import Reliability
 from ..plan import Plan
 from ..score.objectives import Objective, pooled
+from ..score.precision_target import RecallAtPrecision
 from ..score.trials import Setting, Trials
 
 #: The threshold at which mmdet draws boxes unless told otherwise.
@@ -113,14 +114,19 @@ class Choice:
     baseline: Step
     #: The simplest step that cannot be told from the best on held-out images.
     best: Step
-    #: The step to write: ``best``, with a calibration if there is one.
+    #: The step to write: ``best``, with its ``min_score`` and calibration if it has them.
     chosen: Step
     #: How much better than ``baseline`` it is on held-out images.
     gain: float
-    #: The 95% bootstrap interval of ``gain``.
+    #: The 95% interval of ``gain``.
     interval: tuple[float, float]
-    #: Empty without a precision target.
+    #: Empty without a precision target or floor.
     promises: list[Promise]
+
+    @property
+    def has_precision_target(self) -> bool:
+        """Whether the precision is the objective's own, and not a floor under another."""
+        return isinstance(self.objective, RecallAtPrecision)
 
     @property
     def kept_start(self) -> bool:
@@ -146,3 +152,5 @@ class Result(Choice):
     #: For mAP: thresholds on top of ``test_cfg``.
     operating_point: Choice | None
     notes: list[str]
+    #: For each config that was written, by its file's name: the lines that set what was tuned.
+    changed_lines: dict[str, str] = field(default_factory=dict)

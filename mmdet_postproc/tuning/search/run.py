@@ -8,19 +8,20 @@ import numpy as np
 
 from ..plan import Plan, require_exportable_start
 from ..score.objectives import F1, LRP, ByCounts, MeanAP, Objective
-from ..score.precision_target import RecallAtPrecision
+from ..score.precision_target import PrecisionFloors, RecallAtPrecision
 from ..score.trials import Setting, Trials, changed
 from . import calibrate
-from .contest import Entry, gain, winner
+from .contest import Entry, winner
 from .correct import corrected
 from .folds import Fits, Folds
 from .grid import search_grid
 from .methods import expected_settings, search_methods
 from .notes import notes
 from .profiles import profile
-from .promise import precision_objectives, promises, trustworthy
+from .promise import precision_floors, precision_objectives, promises, trustworthy
 from .result import USUAL_THRESHOLD, Choice, Result
-from .thresholds import refine
+from .simplify import has_lowest_min_score, with_highest_min_score
+from .thresholds import refine, with_floors
 
 _TITLES = {
     'start': '{}',
@@ -34,6 +35,8 @@ _TITLES = {
     'caps': 'with max_per_class',
     'refined': 'after climbing from it',
     'corrected': 'the winner, with corrected boxes',
+    'min-score': 'the winner, with the highest min_score that costs no mAP',
+    'floors': 'the winner, with the precision floors',
     'calibrated': 'the winner, calibrated',
 }
 #: About how often the images are run besides the grid, for each kind of step.
@@ -60,6 +63,9 @@ def search(trials: Trials, plan: Plan | None = None) -> Result:
         keeps_scores = contest.best.name == 'start'
         if trials.may_move_boxes and trials.has_image_sizes:
             contest.challenge('corrected', corrected(trials, folds, contest.best.fits))
+        if any(map(has_lowest_min_score, contest.best.fits)):
+            raised = with_highest_min_score(trials, folds, contest.best.fits)
+            contest.replace_winner('min-score', raised)
     else:
         objectives = _threshold_objectives(trials, plan, trials.base)
         grid, cells = search_grid(trials, objectives[0], plan, folds)
@@ -68,7 +74,8 @@ def search(trials: Trials, plan: Plan | None = None) -> Result:
 
     calibration = operating_point = None
     if calibrates and not (keeps_scores and _would_hide_boxes(trials, plan, folds)):
-        contest.replace_winner('calibrated', calibrate.calibrated(trials, folds, contest.best.fits))
+        fits = calibrate.calibrated(trials, folds, contest.chosen.fits)
+        contest.replace_winner('calibrated', fits)
         calibration = calibrate.measured(trials, folds, contest.chosen.fits)
     if plan.objective == 'map':
         operating_point = _operating_point(trials, plan, folds, contest.chosen.fits)
@@ -85,7 +92,7 @@ def search(trials: Trials, plan: Plan | None = None) -> Result:
         operating_point=operating_point,
         notes=[],
     )
-    result.notes.extend(notes(result))
+    result.notes.extend(notes(result, folds))
     return result
 
 
@@ -114,6 +121,7 @@ class _Contest:
         if 'refined' in steps:
             rivals.insert(1, rivals.pop())
         self.best = self.chosen = winner(rivals)
+        self._floors: dict[int, RecallAtPrecision] = {}
 
     def _entry(self, name: str, fits: Fits) -> Entry:
         return Entry(self._trials, self._objective, self._folds, name, fits)
@@ -127,20 +135,24 @@ class _Contest:
         self.chosen = self._entry(name, fits)
         self._entries.append(self.chosen)
 
+    def hold_to(self, floors: PrecisionFloors) -> None:
+        """Give the winner these floors, whatever they cost."""
+        self._floors = dict(floors.floors)
+        fits = with_floors(self._trials, floors, self._folds, self.best.fits)
+        self.replace_winner('floors', fits)
+        self.best = self.chosen
+
     def choice(self) -> Choice:
         start = 'results as given' if self._trials.finished else 'starting config'
-        steps = {e: e.step(_TITLES[e.name].format(start), self._baseline) for e in self._entries}
-        kept = []
-        if isinstance(self._objective, RecallAtPrecision):
-            kept = list(promises(self._objective, self.chosen, self._trials.class_names))
+        steps = {e: e.step(_TITLES[e.name].format(start)) for e in self._entries}
         return Choice(
             self._objective,
             list(steps.values()),
             steps[self._baseline],
             steps[self.best],
             steps[self.chosen],
-            *gain(self.chosen, self._baseline),
-            kept,
+            *self._folds.gain(self.chosen.scorer, self._baseline.scorer),
+            promises(self._objective, self._floors, self.chosen, self._trials.class_names),
         )
 
 
@@ -155,9 +167,9 @@ def _would_hide_boxes(trials: Trials, plan: Plan, folds: Folds) -> bool:
 
 def _threshold_objectives(trials: Trials, plan: Plan, setting: Setting) -> tuple[ByCounts, ...]:
     """The objective and, for a precision target, the same without a margin."""
-    if plan.threshold_objective == 'recall-at-precision':
+    if plan.has_precision_target:
         return precision_objectives(trials, plan, setting)
-    return (F1() if plan.threshold_objective == 'f1' else LRP(),)
+    return (F1(plan.beta) if plan.threshold_objective == 'f1' else LRP(),)
 
 
 def _threshold_contest(
@@ -181,7 +193,11 @@ def _threshold_contest(
         steps = {'no-margin': reckless['own' if plan.each_class else 'single'], **steps}
     # An operating point must lie on top of tuned.py, so there the baselines cannot win.
     onlookers = ('no-margin', *(baselines if name == 'tuned' else ()))
-    return _Contest(trials, objectives[0], folds, baselines, steps, onlookers)
+    contest = _Contest(trials, objectives[0], folds, baselines, steps, onlookers)
+    floors = precision_floors(trials, plan, contest.best.fits[-1])
+    if floors:
+        contest.hold_to(PrecisionFloors(objectives[0], floors))
+    return contest
 
 
 def _operating_point(trials: Trials, plan: Plan, folds: Folds, fits: Fits) -> Choice:

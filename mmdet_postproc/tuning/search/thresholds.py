@@ -9,7 +9,7 @@ import numpy as np
 from ...core.options.settings import UNLIMITED
 from ..plan import REFINEMENTS, Plan
 from ..score.objectives import ByCounts
-from ..score.precision_target import RecallAtPrecision
+from ..score.precision_target import PrecisionFloors, RecallAtPrecision
 from ..score.trials import Outcome, Setting, Trials, changed
 from .folds import Fits, Folds
 from .ranked import RankedDetections
@@ -31,6 +31,21 @@ def refine(
     return {name: [fit[name] for fit in fits] for name in fits[0]}
 
 
+def with_floors(trials: Trials, floors: PrecisionFloors, folds: Folds, fits: Fits) -> Fits:
+    """With other thresholds for the classes that miss their precision floors."""
+    result, no_caps = list(fits), [UNLIMITED] * trials.classes
+    has_floor = np.isin(np.arange(trials.classes), list(floors.floors))
+    for base, outcome, users in folds.each_distinct([changed(s, conf_thr=None) for s in fits]):
+        outcome = by_class_and_score(outcome)
+        for fit in users:
+            ranked = RankedDetections(trials, floors, outcome, folds.training[fit])
+            own = np.broadcast_to(trials.stages(fits[fit]).limits.conf_thr.clip(0), trials.classes)
+            current = [float(str(value)) for value in own]  # as float32 prints them
+            thresholds = ranked.best_per_class(current, no_caps, has_floor)
+            result[fit] = trials.with_tables(base, conf_thr=thresholds)
+    return result
+
+
 def by_class_and_score(outcome: Outcome) -> Outcome:
     return outcome.take(np.lexsort((-outcome.scores, outcome.labels)))
 
@@ -49,8 +64,9 @@ def refinements(
     if not isinstance(ranked.objective, RecallAtPrecision):
         thresholds = ranked.break_even(single)
         yield 'per-class', trials.with_tables(base, conf_thr=thresholds)
+    holds_each_class = plan.has_precision_target and plan.each_class
     # Counted on all images, so that the folds try out the classes that the last fit will free.
-    free = trials.objects() >= (0 if plan.each_class else plan.min_objects)
+    free = trials.objects() >= (0 if holds_each_class else plan.min_objects)
     thresholds = ranked.best_per_class(thresholds, [UNLIMITED] * trials.classes, free)
     setting = trials.with_tables(base, conf_thr=thresholds)
     yield 'own', setting
