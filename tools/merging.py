@@ -3,18 +3,30 @@
     MMDET_POSTPROC_ASSETS=FOLDER python tools/merging.py [METHOD ...]
 
 Needs mmdet 3. A method is a row of tools/methods.py. An ensemble's fit is made on the val split.
+The word ``tiles`` in place of a method measures the manual's recipe for tiles, on COCO images.
 """
 
 from __future__ import annotations
 
 import argparse
+import itertools
+import json
+import math
+import re
 import tempfile
+from pathlib import Path
+from typing import Any
 
+import mmcv
+import numpy as np
 from bench.real import in_assets, load, run_test_py
 from bench.timing import row, table
+from bench.zoo import unpack
 from methods import METHODS, MODELS, configured
+from mmdet.apis import inference_detector, init_detector
 
 from mmdet_postproc import cli
+from mmdet_postproc.coco_map import coco_map
 
 USUAL = ('Hard NMS (stock)', 'Soft-NMS, Gaussian', 'Consensus + linear Soft-NMS + PAA voting')
 TTA = ('--tta', '--cfg-options', 'tta_model.type=PostProcTTAModel')
@@ -61,11 +73,49 @@ def measure_ensemble(folder: str) -> None:
             raise SystemExit(1)
 
 
+def measure_tiles(side: int = 384, overlap: float = 0.2) -> None:
+    manual = (Path(__file__).resolve().parents[1] / 'docs' / 'merging.md').read_text('utf-8')
+    recipe: dict[str, Any] = {}
+    exec(re.findall(r'```python\n([^`]*def merge_tiles[^`]*)```', manual)[0], recipe)
+    config, checkpoint = load('yolox_nano_coco')
+    model = init_detector(config, checkpoint, palette='random', device='cpu')
+    truth = json.loads(Path('coco/annotations/instances_val2017_209.json').read_bytes())
+    categories = np.array([category['id'] for category in truth['categories']])
+    dataset = config.test_dataloader.dataset
+
+    def starts(length: int) -> list[int]:
+        count = max(math.ceil((length - side) / (side * (1 - overlap))), 0) + 1
+        return np.linspace(0, max(length - side, 0), count).round().astype(int).tolist()
+
+    found: dict[str, list[tuple]] = {'No tiles': [], f'Tiles of {side}': []}
+    for entry in truth['images']:
+        image = mmcv.imread(Path(dataset.data_root, dataset.data_prefix.img, entry['file_name']))
+        height, width = image.shape[:2]
+        corners = itertools.product(starts(width), starts(height))
+        windows = [(x, y, min(x + side, width), min(y + side, height)) for x, y in corners]
+        tiles = []
+        for x1, y1, x2, y2 in dict.fromkeys([(0, 0, width, height), *windows]):
+            result = inference_detector(model, image[y1:y2, x1:x2])
+            tiles.append(((x1, y1, x2, y2), *unpack(result.pred_instances)))
+        _, boxes, scores, classes = tiles[0]
+        whole = np.column_stack((boxes, scores)), classes
+        merged = recipe['merge_tiles'](tiles, width, height)
+        for rows, (dets, own_labels) in zip(found.values(), (whole, merged)):
+            dets[:, 2:4] -= dets[:, :2]
+            rows += zip([entry['id']] * len(dets), categories[own_labels], dets[:, :4], dets[:, 4])
+    table('YOLOX-Nano on 209 COCO images', 'Views', 'mAP')
+    for name, rows in found.items():
+        row(name, f'{coco_map(truth, *zip(*rows)).mean_ap:.4f}')
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument('methods', nargs='*', metavar='METHOD', help=', '.join(METHODS))
     with in_assets(), tempfile.TemporaryDirectory() as folder:
         for method in parser.parse_args().methods or USUAL:
+            if method == 'tiles':
+                measure_tiles()
+                continue
             table(method, 'Model', 'One view', *(f'With its mirror, {name}' for name in MERGES))
             for name in MODELS:
                 measure_views(name, method, folder)

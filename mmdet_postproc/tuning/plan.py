@@ -50,7 +50,7 @@ class Plan:
     #: The precision that ``recall-at-precision`` must reach.
     precision: Any = None
     folds: int = 5
-    #: For the folds and the bootstrap.
+    #: For the folds and the resamples.
     seed: int = 0
     #: True holds each class to ``precision``. A mapping gives some classes targets of their own.
     #: Under ``f1`` or ``lrp`` it must be a mapping: a precision floor for those classes only.

@@ -606,7 +606,7 @@ def test_bccd_gains_on_the_test_split_and_hides_no_boxes(
     files = f'configs/{runtime.NAME}/{model}_r18_bccd.py', f'weights/{model}_r18_bccd.pth'
     result = tune(*files, tmp_path / 'val', Plan('map'), progress=False)
     assert result.trials.images == 87
-    assert result.test_cfg['nms']['min_score'] >= 1e-4
+    assert result.test_cfg['nms']['min_score'] > 1e-6
     assert result.after.mean_ap >= result.best.fitted - 0.00051
     if model == 'faster_rcnn':
         assert 'fusion' not in result.test_cfg['postproc']

@@ -35,7 +35,7 @@ _TITLES = {
     'caps': 'with max_per_class',
     'refined': 'after climbing from it',
     'corrected': 'the winner, with corrected boxes',
-    'min-score': 'the winner, with the highest min_score that costs no mAP',
+    'min-score': 'the winner, with a higher min_score',
     'floors': 'the winner, with the precision floors',
     'calibrated': 'the winner, calibrated',
 }
