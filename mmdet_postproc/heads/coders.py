@@ -124,7 +124,8 @@ def from_bins(head: Any, picks: Picks) -> tuple[Tensor, Tensor]:
             centres, distances = centres_and_distances(to_host(anchors), logits, strides)
             return torch.from_numpy(centres), torch.from_numpy(distances)
     if is_tracing() and type(module) is gfl_head.Integral:  # torch 1.11 exports it wrongly
-        means = (preds.reshape(-1, 4, module.reg_max + 1).softmax(2) * module.project).sum(2)
+        project = torch.tensor(_values(module.project))  # the buffer is on the model's device
+        means = (preds.reshape(-1, 4, module.reg_max + 1).softmax(2) * project).sum(2)
     else:
         means = module(preds)
     return head.anchor_center(anchors), means * picks.strides[:, :1]

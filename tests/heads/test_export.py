@@ -7,9 +7,10 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from bench import zoo
+from bench import row_heads, zoo
 from bench.export import deploy_config, rewriting
 from bench.heads import mapped
+from bench.stand_in import DEVICE, OnDevice, moved
 from mmdet.models import FCOSHead
 from mmdet.models.dense_heads.base_dense_head import BaseDenseHead
 from toy import (
@@ -166,6 +167,15 @@ def test_where_mmdeploys_code_runs_a_twin_exports_as_its_stock_head_does(mmdeplo
             ours, theirs = (in_onnx_runtime(Deployed(head), *inputs, **keys) for head in pair)
             assert ours[0][..., 4].max() > 0.05
             assert all(map(np.array_equal, ours, theirs))
+
+
+@pytest.mark.parametrize('name', ['FCOSHead', 'GFLHead', 'RPNHead'])
+def test_under_mmdeploy_the_results_are_on_the_models_device(name, mmdeploy):
+    head = row_heads.build_rpn(True) if name == 'RPNHead' else zoo.build_twin(name)
+    outputs = mapped(OnDevice, scene(head))
+    with rewriting(deploy_config()):
+        dets, labels = zoo.predict(moved(head), outputs, [dict(img_shape=(120, 155))])
+    assert (dets.device, labels.device, len(dets)) == (DEVICE, DEVICE, 2)
 
 
 def test_where_mmdeploys_code_runs_nothing_is_left_out(mmdeploy):

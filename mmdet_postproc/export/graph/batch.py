@@ -63,7 +63,7 @@ def detect(processor: PostProcessor, call: Call, outputs: Outputs, frames: Frame
     with untraced():
         examples = []
         for index, (level, own) in enumerate(zip(levels, priors)):
-            rows = torch.linspace(0, level.best.shape[1] - 1, 9).long()
+            rows = torch.tensor([(level.best.shape[1] - 1) * step // 8 for step in range(9)])
             examples.append(picked(level, index, own, torch.tensor(0), rows, 0 * rows))
         columns, shape = _joined(examples), [*frames.img_shape[0], *call.metas[0]['img_shape'][2:]]
         recorded = recorded_decoding(processor.head, Picks._make((*columns, strides, shape)))
