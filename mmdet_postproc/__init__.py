@@ -9,7 +9,7 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
-from . import mmcv_methods, ops
+from . import ops
 from .core.registry import register_fusion, register_suppression
 from .errors import InputError, OptionError
 from .import_hook import import_after
@@ -38,10 +38,9 @@ def __getattr__(name: str) -> Any:
     raise AttributeError(f'module {__name__!r} has no attribute {name!r}')
 
 
-mmcv_methods.register()
 # mmdet takes seconds to import, which users of `ops` and of most commands need not wait for.
 # `mmdet.models` may be importing us, for a head in its tree. It has all its heads and detectors
 # once it has imported `seg_heads`.
 import_after('mmdet.models', f'{__name__}.stack')
 import_after('mmdet.models.seg_heads', f'{__name__}.heads.install')
-import_after('mmdeploy.core', f'{__name__}.export.rewriter')
+import_after('mmdeploy.core', f'{__name__}.heads.tracing.rewriter')

@@ -7,17 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from .box_units import NORMALISED_UP_TO, are_normalised
 from .core import pipeline
-from .core.candidates import Candidates, as_array, check_count, log_non_finite_once, pool
-from .core.options import Classes, Stages, cached, parse_nms, values
-from .core.suppress import fuse_boxes
+from .core.box_units import NORMALISED_UP_TO, are_normalised
+from .core.config import values
+from .core.config.cache import cached
+from .core.config.per_class import Classes
+from .core.instances import Instances, as_array, check_count, log_non_finite_once, pool
+from .core.stages.order import Stages
+from .core.stages.suppression.arrays import fuse_boxes
+from .core.stages.suppression.config import parse_nms
+from .core.stages.suppression.stage import Suppression
 from .core.tracing import outside_graphs
 from .errors import InputError
 
 __all__ = ['batched_nms', 'weighted_boxes_fusion']
 
-_NOTHING = Candidates(np.zeros((0, 4)), np.zeros(0), np.zeros(0, np.int64))
+_NOTHING = Instances(np.zeros((0, 4)), np.zeros(0), np.zeros(0, np.int64))
 
 
 @outside_graphs
@@ -46,9 +51,9 @@ def batched_nms(
     """
     given = _array(scores, np.float32)
     labels = np.zeros(given.shape, np.int64) if idxs is None else _labels(idxs)
-    found = Candidates(_array(boxes, np.float32), given, labels)
+    found = Instances(_array(boxes, np.float32), given, labels)
     if found.boxes.shape == (0,):
-        found = found._replace(boxes=found.boxes.reshape(0, 4))
+        found = found.replace(boxes=found.boxes.reshape(0, 4))
     threshold = nms_cfg.get('iou_threshold') if isinstance(nms_cfg, Mapping) else None
     classes = None
     if type(threshold) is not float and (
@@ -56,18 +61,18 @@ def batched_nms(
     ):
         classes = int(found.labels.max(initial=0)) + 1
     stages = cached(_nms_stages, nms_cfg, classes, class_agnostic)
-    method = stages.suppression
+    method = stages.method
     if idxs is None and method is not None and (classes or not method.class_agnostic):
         raise InputError('idxs=None needs class_agnostic=True and one iou_threshold')
     device = getattr(boxes, 'device', 'cpu')
     result = pipeline.run(found, stages, device=device)
     dets = np.concatenate((result.boxes, result.scores[:, None]), 1)
     if not _is_tensor(boxes):
-        return dets, result.rows
+        return dets, result.indices
 
     import torch
 
-    new, keep = torch.from_numpy(dets), torch.from_numpy(result.rows)
+    new, keep = torch.from_numpy(dets), torch.from_numpy(result.indices)
     if device != new.device:
         new, keep = new.to(device), keep.to(device)
     is_plain = boxes.dtype == scores.dtype == torch.float32
@@ -120,7 +125,7 @@ def weighted_boxes_fusion(
         conf_type=conf_type,
         allows_overflow=allows_overflow,
     )
-    method = cached(_nms_stages, cfg, None, False).suppression
+    method = cached(_nms_stages, cfg, None, False).method
     floor = values.number('skip_box_thr', skip_box_thr)
     model_weights = values.weights('weights', _plain(weights), models)
     found = _pooled(boxes_list, scores_list, labels_list, floor)
@@ -138,16 +143,16 @@ def _nms_stages(cfg: Any, classes: int | None, class_agnostic: bool) -> Stages:
     if classes is not None and classes > 1_000_000:
         raise InputError('a per-class iou_threshold needs idxs below 1,000,000')
     method = parse_nms('nms_cfg', cfg, Classes(classes, open_ended=True))
-    return Stages(suppression=method, label_bound=classes)
+    return Stages(suppression=None if method is None else Suppression(method), num_classes=classes)
 
 
 def _pooled(
     boxes_list: Sequence[Any], scores_list: Sequence[Any], labels_list: Sequence[Any], floor: float
-) -> Candidates:
+) -> Instances:
     """The usable boxes of all models, in float64."""
     parts = []
     for model, (boxes, scores, labels) in enumerate(zip(boxes_list, scores_list, labels_list)):
-        part = Candidates(_array(boxes, np.float64), _array(scores, np.float64), _labels(labels))
+        part = Instances(_array(boxes, np.float64), _array(scores, np.float64), _labels(labels))
         if not (part.boxes.size or part.scores.size or part.labels.size):
             part = _NOTHING
         shapes = part.boxes.shape, part.scores.shape, part.labels.shape
@@ -158,7 +163,7 @@ def _pooled(
             )
         parts.append(part)
     pooled = pool(parts or [_NOTHING])
-    boxes, scores = pooled[:2]
+    boxes, scores = pooled.boxes, pooled.scores
     check_count(len(scores))
     finite = np.isfinite(boxes).all(1) & np.isfinite(scores)
     if not finite.all():
@@ -172,7 +177,7 @@ def _pooled(
         (np.minimum(x1, x2), np.minimum(y1, y2), np.maximum(x1, x2), np.maximum(y1, y2)), 1
     )
     usable = (x1 != x2) & (y1 != y2) & (scores >= floor)
-    return pooled._replace(boxes=boxes).take(np.flatnonzero(usable))
+    return pooled.replace(boxes=boxes)[np.flatnonzero(usable)]
 
 
 def _is_tensor(value: Any) -> bool:

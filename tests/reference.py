@@ -182,9 +182,10 @@ def select(cls_maps, factor_maps, classes, selection, fuse, activated=False):
 
 def finish(boxes, scores, labels, stages, image_size=None):
     """Boxes, scores and labels after every stage that follows fusion and ``min_bbox_size``."""
-    nms, count = stages.suppression, labels.max() + 1
+    nms, count = stages.method, labels.max() + 1
     params = nms.params
-    groups = labels if stages.class_groups is None else stages.class_groups[labels]
+    class_groups = stages.suppression.class_groups
+    groups = labels if class_groups is None else class_groups[labels]
     groups = groups * (not nms.class_agnostic)
     thresholds = np.resize(params.get('iou_threshold', 0), count)[labels]
     moved = dict(enumerate(boxes))
@@ -197,14 +198,20 @@ def finish(boxes, scores, labels, stages, image_size=None):
     else:
         keys = [params.get(key) for key in ('metric', 'offset', 'sigma', 'min_score')]
         kept = greedy(boxes, scores, groups, thresholds, params.get('method', 'hard'), *keys)
-    conf_thr, caps, max_per_img = stages.limits
+    limits = stages.limits
+    conf_thr, caps, max_per_img = limits.conf_thr, limits.max_per_class, limits.max_per_img
     caps = np.resize(caps if len(caps) else np.inf, count)
     rows, kept_scores = zip(*limit(kept, labels, np.resize(conf_thr, count), caps, max_per_img))
     kept_boxes = [moved[row] for row in rows]
     if stages.voting:
-        found = (boxes, scores, labels, *stages.voting)
+        found = (boxes, scores, labels, stages.voting.method, stages.voting.iou)
         kept_boxes = [vote(box, labels[row], *found) for row, box in zip(rows, kept_boxes)]
     if stages.box_correction is not None:
-        shares = np.resize(stages.box_correction, (count, 4))[labels[list(rows)]]
+        shares = np.resize(stages.box_correction.offsets, (count, 4))[labels[list(rows)]]
         kept_boxes = [correct(*pair, image_size) for pair in zip(kept_boxes, shares)]
     return np.array(kept_boxes), np.array(kept_scores), labels[list(rows)]
+
+
+def arrays(found):
+    """The boxes, scores and labels of an ``Instances``."""
+    return found.boxes, found.scores, found.labels

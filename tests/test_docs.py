@@ -8,8 +8,8 @@ from bench import zoo
 
 from mmdet_postproc import runtime
 from mmdet_postproc.cli import main
-from mmdet_postproc.core.options.nms import METHODS
-from mmdet_postproc.core.options.parse import POSTPROC_KEYS
+from mmdet_postproc.core.options import POSTPROC_KEYS
+from mmdet_postproc.core.stages.suppression.config import METHODS
 from mmdet_postproc.heads.family import FAMILIES
 
 ROOT = Path(__file__).parent.parent

@@ -12,7 +12,8 @@ import torch
 from bench.scenes import clustered_boxes
 
 from mmdet_postproc import InputError, ops
-from mmdet_postproc.core import candidates, suppress
+from mmdet_postproc.core import instances
+from mmdet_postproc.core.stages import base
 
 NMS = dict(type='nms', iou_threshold=0.5)
 EVERY_TYPE = [None, NMS, dict(type='soft_nms'), dict(type='matrix_nms'), dict(type='wbf')]
@@ -154,7 +155,7 @@ def test_batched_nms_refuses(arguments, message):
 @pytest.mark.parametrize('cfg', EVERY_TYPE[1:])
 def test_half_a_million_copies_of_one_box_are_not_quadratic(cfg, monkeypatch):
     count = 500_000
-    monkeypatch.setattr(suppress, 'MAX_PAIRS', 20 * count)
+    monkeypatch.setattr(base, 'MAX_PAIRS', 20 * count)
     dets, _ = ops.batched_nms(np.tile(BOX, (count, 1)), np.full(count, 0.9), np.zeros(count), cfg)
     assert dets[0].tolist() == [*BOX, np.float32(0.9)]
     assert len(dets) == (count if cfg['type'] == 'matrix_nms' else 1)
@@ -163,7 +164,7 @@ def test_half_a_million_copies_of_one_box_are_not_quadratic(cfg, monkeypatch):
 @pytest.mark.parametrize('cfg', EVERY_TYPE[1:])
 def test_one_huge_box_does_not_defeat_the_index(cfg, monkeypatch):
     boxes, scores, labels = clustered_boxes(100_000, 0)
-    monkeypatch.setattr(suppress, 'MAX_PAIRS', 60 * len(boxes))
+    monkeypatch.setattr(base, 'MAX_PAIRS', 60 * len(boxes))
     _, expected = ops.batched_nms(boxes[1:], scores[1:], labels[1:], cfg)
     boxes[0] = 0, 0, 1e9, 1e9
     _, keep = ops.batched_nms(boxes, scores, labels, cfg)
@@ -171,11 +172,11 @@ def test_one_huge_box_does_not_defeat_the_index(cfg, monkeypatch):
 
 
 def test_input_past_the_limits_is_refused(monkeypatch):
-    monkeypatch.setattr(suppress, 'MAX_PAIRS', 10)
+    monkeypatch.setattr(base, 'MAX_PAIRS', 10)
     for cfg in EVERY_TYPE[1:]:
         with pytest.raises(InputError, match='pairs of overlapping boxes'):
             ops.batched_nms(*tensors(), cfg)
-    monkeypatch.setattr(candidates, 'MAX_CANDIDATES', 399)
+    monkeypatch.setattr(instances, 'MAX_CANDIDATES', 399)
     with pytest.raises(InputError, match='past the limit'):
         ops.batched_nms(*tensors(), None)
     with pytest.raises(InputError, match='past the limit'):

@@ -4,13 +4,14 @@ import json
 
 import numpy as np
 import pytest
+import reference
 import torch
 from bench import row_heads, zoo
 from toy import assert_same, only_mmdet3
 
 from mmdet_postproc import InputError, OptionError, demo, runtime
 from mmdet_postproc.demo import scenes
-from mmdet_postproc.tuning import Plan, afterwards, tune
+from mmdet_postproc.tuning import Plan, refinement, tune
 from mmdet_postproc.tuning.literal import literal
 from mmdet_postproc.tuning.score.trials import changed
 
@@ -108,7 +109,7 @@ def real_detections(config, checkpoint, options=None):
 
 
 def assert_gives_the_tuners_detections(trials, setting, *run):
-    ours = [zoo.Result(*found[:3]) for found in trials.detections(setting)]
+    ours = [zoo.Result(*reference.arrays(found)) for found in trials.detections(setting)]
     assert_same(ours, real_detections(*run))
 
 
@@ -158,7 +159,7 @@ def test_tune_follows_a_head_that_changes_its_detections_afterwards(name, made, 
 
 @pytest.mark.one_stack
 def test_too_many_candidates_for_the_later_layers_are_refused(made, tmp_path, monkeypatch):
-    monkeypatch.setattr(afterwards, 'MOST_CANDIDATES', 3)
+    monkeypatch.setattr(refinement, 'MAX_CANDIDATES', 3)
     with pytest.raises(InputError, match='at most 3: raise score_thr'):
         tune(*made('GridRoIHead'), tmp_path, PLAN, split='test', progress=False)
 

@@ -19,6 +19,7 @@ from typing import Any
 
 import mmcv
 import numpy as np
+from bench.coco_eval import coco_map
 from bench.real import in_assets, load, run_test_py
 from bench.timing import row, table
 from bench.zoo import unpack
@@ -26,7 +27,6 @@ from methods import METHODS, MODELS, configured
 from mmdet.apis import inference_detector, init_detector
 
 from mmdet_postproc import cli
-from mmdet_postproc.coco_map import coco_map
 
 USUAL = ('Hard NMS (stock)', 'Soft-NMS, Gaussian', 'Consensus + linear Soft-NMS + PAA voting')
 TTA = ('--tta', '--cfg-options', 'tta_model.type=PostProcTTAModel')

@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 from bench.timing import row, table
 
-from mmdet_postproc import calibration, runtime
-from mmdet_postproc.tuning import Plan, Result, Trials, search, tune
+from mmdet_postproc import runtime
+from mmdet_postproc.tuning import Plan, Result, Trials, calibration, search, tune
 from mmdet_postproc.tuning.collect.shards import Shards
 from mmdet_postproc.tuning.score.objectives import F1, MeanAP, precision, recall
 from mmdet_postproc.tuning.score.trials import Setting, changed

@@ -10,8 +10,8 @@ import torch
 
 from .. import runtime
 from ..errors import InputError
-from ..heads.asking import Answer, Request, asking
-from ..heads.dialect import HOOKS, PREDICT
+from ..heads.capture import Capture, CapturedImage, capture_candidates
+from ..heads.hooks import HOOKS, PREDICT
 from ..heads.twins import TWINS
 from ..runtime.calls import PLUGIN, imported_modules
 from ..runtime.common import explained
@@ -20,7 +20,7 @@ from ..runtime.sites import Site, twin_types
 _SIDE = 512  # the smallest image that every served detector takes
 
 
-def inspect(config: Any, checkpoint: str | None) -> tuple[str, Answer, list[str]]:
+def inspect(config: Any, checkpoint: str | None) -> tuple[str, CapturedImage, list[str]]:
     """Return the plugin's head's name, what it saw and its class names, or say what to change."""
     sites = runtime.head_sites(config)
     site = next((site for site in sites if site.has_plugin), None)
@@ -45,9 +45,11 @@ def inspect(config: Any, checkpoint: str | None) -> tuple[str, Answer, list[str]
     if checkpoint is None and hasattr(detector, 'rpn_head'):
         detector.rpn_head.init_weights()  # Sparse R-CNN's learned proposals must be boxes
     image = torch.randn(1, 3, _SIDE, _SIDE, generator=torch.Generator().manual_seed(0))
-    with explained('cannot predict'), asking([head], Request()) as request, torch.no_grad():
+    with explained('cannot predict'), capture_candidates(
+        [head], Capture()
+    ) as capture, torch.no_grad():
         runtime.predict_tensor(detector, image, names or ['object'])
-    if not request.answers:
+    if not capture.images:
         own_classes = (*named.postproc_profile.own_classes, *head.postproc_profile.own_classes)
         overrides = [
             f'{base.__name__}.{name}'
@@ -57,7 +59,7 @@ def inspect(config: Any, checkpoint: str | None) -> tuple[str, Answer, list[str]
         ]
         culprit = ' or '.join(overrides) or type(detector).__name__
         raise InputError(f'the plugin was not reached: {culprit} skips it. Let it call super()')
-    return site.cls.__name__, request.answers[0], names
+    return site.cls.__name__, capture.images[0], names
 
 
 def _import(config: Any) -> str:

@@ -12,9 +12,11 @@ from tqdm import tqdm
 
 from .. import coco_files
 from ..coco_files import Catalog, Conventions, ResultFile, Results, Truth
-from ..coco_map import import_extra
-from ..core.options import Classes, HeadTraits, Stages, parse_nms, parse_stages, values
-from ..core.options.nms import METHODS
+from ..core.config import values
+from ..core.config.per_class import Classes
+from ..core.config.traits import HeadTraits
+from ..core.stages.order import Stages
+from ..core.stages.suppression.config import METHODS, parse_nms
 from ..ensemble import summary
 from ..ensemble.coverage import coverage
 from ..ensemble.fit import fit, winner
@@ -85,8 +87,6 @@ def run(args: argparse.Namespace) -> int:
     _check_outputs(args)
     conventions = result_options.conventions(args, len(paths))
 
-    if args.ann:
-        import_extra('faster_coco_eval')
     truth = coco_files.read_truth(args.ann) if args.ann else None
     catalog = truth.catalog if truth else Catalog()
     models, doubts = _read(paths, conventions, catalog, truth)
@@ -150,7 +150,7 @@ def _stages(args: argparse.Namespace, classes: int) -> Stages:
     parse_nms('--set', nms, Classes(None))  # categories have ids, not indices: no per-class lists
     postproc = dict(conf_thr=args.conf_thr, max_per_class=args.max_per_class)
     cfg = dict(nms=nms, max_per_img=args.max_per_img, postproc=postproc)
-    return parse_stages(cfg, HeadTraits(has_factor=False, num_classes=classes), 'ensemble')
+    return Stages.parse(cfg, HeadTraits(has_factor=False, num_classes=classes), 'ensemble')
 
 
 def _check_outputs(args: argparse.Namespace) -> None:

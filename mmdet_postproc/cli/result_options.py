@@ -7,7 +7,7 @@ import argparse
 from ..coco_files import Conventions
 from ..coco_files.conventions import BOX_FORMATS, CATEGORY_MAPS
 from ..coco_files.gaps import MISSING_IMAGES
-from ..core.options.values import refuse
+from ..core.config.values import refuse
 
 
 def add_conventions(parser: argparse._ActionsContainer, several_files: bool = False) -> None:

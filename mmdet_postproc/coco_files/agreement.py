@@ -12,7 +12,7 @@ from typing import Iterator, NamedTuple
 
 import numpy as np
 
-from ..box_units import are_normalised
+from ..core.box_units import are_normalised
 from ..errors import InputError
 from .conventions import POSITIONS, Conventions, as_xywh, mapped_category
 from .file_names import FileNames

@@ -8,7 +8,7 @@ from typing import NamedTuple, Sequence
 
 import numpy as np
 
-from ..core.options.values import refuse
+from ..core.config.values import refuse
 from ..errors import InputError
 from .ids import Id, id_meaning
 

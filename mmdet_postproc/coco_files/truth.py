@@ -48,20 +48,6 @@ class Truth:
         ids = self.catalog.categories
         return [ids.names.get(n, str(ids.spellings[n])) for n in range(ids.in_truth)]
 
-    def as_coco(self) -> dict[str, Any]:
-        """What ``coco_map`` needs of the file, with the ids as ``catalog`` spells them."""
-        images, categories = self.catalog.images, self.catalog.categories
-        fields = images.spelled(self.images), categories.spelled(self.categories)
-        rows = zip(*(field.tolist() for field in (*fields, self.boxes, self.crowds)))
-        listed: list[dict[str, Any]] = [dict(id=id_) for id_ in images.spellings[: images.in_truth]]
-        for image, verified in zip(listed, self.verified or ()):
-            image['verified_category_ids'] = [categories.spellings[n] for n in verified]
-        return dict(
-            images=listed,
-            categories=[dict(id=name) for name in categories.spellings[: categories.in_truth]],
-            annotations=[dict(zip((*BOX_KEYS, 'iscrowd'), row)) for row in rows],
-        )
-
 
 def read_truth(path: Path) -> Truth:
     """Read this first, and the result files with its ``catalog``.

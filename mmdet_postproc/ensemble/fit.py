@@ -8,7 +8,7 @@ import numpy as np
 from tqdm import tqdm
 
 from ..coco_files import Truth
-from ..core.candidates import Detections
+from ..core.instances import Instances
 from ..errors import InputError
 from ..tuning.collect.results_file import trials_of
 from ..tuning.score.objectives import MeanAP
@@ -101,9 +101,9 @@ def _mean_ap(trials: Trials, outcome: Outcome, weights: np.ndarray) -> float:
     return MeanAP().scorer(trials, outcome)(weights)[0]
 
 
-def _outcome(trials: Trials, found: Sequence[Detections]) -> Outcome:
+def _outcome(trials: Trials, found: Sequence[Instances]) -> Outcome:
     """As in COCO's evaluation, detections of a category that the truth lacks are left out."""
-    known = [Detections._make(f[each.labels < trials.classes] for f in each) for each in found]
+    known = [each[each.labels < trials.classes] for each in found]
     return Outcome.joined(
         [
             trials.match(shard, known[shard.first : shard.first + len(shard.order)], coco=True)[0]

@@ -10,7 +10,8 @@ from typing import Any, Mapping, NamedTuple, Sequence
 import numpy as np
 
 from ..coco_files import Results
-from ..core.options import values
+from ..core.config import values
+from ..core.stages.calibration import parse_score_map
 from ..errors import InputError
 from ..files import atomic_write
 from .fusion import Member
@@ -82,7 +83,7 @@ def load_fit(path: Path, count: int, options: Mapping[str, Any]) -> SavedFit:
         raise InputError(f'{path} was fitted with {fitted_with}, not {options}: give those options')
     values.weights(f'{path}: weight', [member.weight for member in members], count)
     for member in members:
-        values.score_map(f'{path}: calibration', member.calibration)
+        parse_score_map(f'{path}: calibration', member.calibration)
     return SavedFit(path, members, names, deciles)
 
 

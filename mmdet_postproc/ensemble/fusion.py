@@ -8,12 +8,12 @@ from typing import Any, Iterable, Iterator, NamedTuple, Sequence
 import numpy as np
 from tqdm import tqdm
 
-from ..calibration import ScoreMap
 from ..coco_files import Results
 from ..coco_files.matching import overlaps
 from ..core import pipeline
-from ..core.candidates import Candidates, Detections, pool
-from ..core.options import Stages
+from ..core.instances import Instances, concatenate, pool
+from ..core.stages.calibration import ScoreMap
+from ..core.stages.order import Stages
 from ..runtime.annotations import rows_by_image
 
 _SAME_OBJECT_IOU = 0.5
@@ -45,29 +45,29 @@ class Ensemble:
         self._for_one_file = replace(stages, suppression=None) if is_fitted else stages
         self.models, self._has_say, self._stages = models, has_say, stages
         self._pooled = pool(
-            [Candidates(m.corners(), m.scores.astype(np.float32), m.categories) for m in models]
+            [Instances(m.corners(), m.scores.astype(np.float32), m.categories) for m in models]
         )
         images = np.concatenate([model.images for model in models])
         self._rows = rows_by_image(images, has_say.shape[1])
         self._usable = np.concatenate([~(model.scores < min_score) for model in models])
 
-    def detections(self, members: Sequence[Member], images: Iterable[int]) -> Iterator[Detections]:
-        """Those of each image. Their ``rows`` count through all the files."""
+    def detections(self, members: Sequence[Member], images: Iterable[int]) -> Iterator[Instances]:
+        """Those of each image. Their ``indices`` count through all the files."""
         weights, sources = np.array([member.weight for member in members]), self._pooled.sources
         with np.errstate(invalid='ignore'):  # the pipeline drops what is not finite
             scores = np.concatenate(
                 [ScoreMap(m.calibration)(own.scores) for m, own in zip(members, self.models)]
             )
         stages = self._for_one_file if np.count_nonzero(weights) == 1 else self._stages
-        method = stages.suppression
+        method = stages.method
         if method is None or method.type != 'wbf':
             scores *= (weights / weights.max()).astype(np.float32)[sources]
-        pooled, usable = self._pooled._replace(scores=scores), self._usable & (weights > 0)[sources]
+        pooled, usable = self._pooled.replace(scores=scores), self._usable & (weights > 0)[sources]
         for image in images:
             rows = self._rows[image][usable[self._rows[image]]]
             own = (weights * self._has_say[:, image]).tolist() if len(rows) else None
-            kept = pipeline.run(pooled.take(rows), stages, weights=own)
-            yield kept._replace(rows=rows[kept.rows])
+            kept = pipeline.run(pooled[rows], stages, weights=own)
+            yield kept.replace(indices=rows[kept.indices])
 
     def results(self, members: Sequence[Member]) -> Results:
         """The fused file. A number that fusion leaves as it is keeps all its digits."""
@@ -75,8 +75,9 @@ class Ensemble:
         parts = list(self.detections(members, images))
         if not parts:
             return self.models[0]
-        corners, scores, _, rows = map(np.concatenate, zip(*parts))
-        del parts
+        kept = concatenate(parts)
+        corners, scores, rows = kept.boxes, kept.scores, kept.indices
+        del parts, kept
         fused = Results._make(np.concatenate(field)[rows] for field in zip(*self.models))
         moved = (corners != self._pooled.boxes[rows]).any(1)
         fused.boxes[moved] = _as_coco(corners[moved].astype(np.float64))

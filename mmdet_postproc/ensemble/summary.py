@@ -8,8 +8,9 @@ from typing import Iterator, Sequence
 import numpy as np
 
 from ..coco_files import Results, Truth
-from ..coco_map import coco_map
 from ..errors import InputError
+from ..tuning.collect.results_file import trials_of
+from ..tuning.score.objectives import MeanAP
 from .coverage import Coverage
 from .fit import FOLDS, Choice, winner
 from .fusion import Member
@@ -63,10 +64,10 @@ def held_out(choices: Sequence[Choice], path: Path) -> Iterator[str]:
 
 
 def _score(results: Results, truth: Truth) -> tuple[float, float]:
-    finite = np.isfinite(results.boxes).all(1) & np.isfinite(results.scores)
-    images, categories, boxes, scores, _ = results.take(finite)
-    ids = truth.catalog.images.spelled(images), truth.catalog.categories.spelled(categories)
-    try:
-        return coco_map(truth.as_coco(), *ids, boxes, scores)
-    except InputError as error:
-        raise InputError(f'{truth.path}: {error}') from None
+    """mAP and AP50."""
+    if truth.crowds.all():
+        raise InputError(f'{truth.path}: the ground truth has no objects, so mAP is undefined')
+    trials = trials_of(results, truth)
+    outcome, everything = trials.outcome(trials.start, coco=True), np.ones(trials.images)
+    mean_ap, ap50 = (MeanAP(flag).scorer(trials, outcome)(everything)[0] for flag in (False, True))
+    return mean_ap, ap50

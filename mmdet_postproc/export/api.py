@@ -9,14 +9,14 @@ from typing import Any, Mapping, Sequence
 from .. import runtime
 from ..errors import InputError, OptionError
 from ..files import atomic_write, require_safe_output
-from ..heads.asking import find_heads
-from ..heads.processor import PostProcessor
+from ..heads.capture import find_heads
+from ..heads.head_options import HeadOptions
+from ..heads.tracing.route import obstacles
 from ..runtime.common import explained
 from ..runtime.sites import at, detectors
 from . import batches, metadata, verify
-from .dialect import prepared
+from .compat import prepared
 from .onnx_file import OPSET, finished, require_libraries, session
-from .route import obstacles
 from .whole import traced_detector
 
 _IMAGES = 4
@@ -82,7 +82,7 @@ def _exportable_config(config: Any) -> Any:
         if at(settings, keys).get('mask_head'):
             raise InputError('cannot export masks: the graph gives only boxes, scores and labels')
     config = runtime.to_plugin(config)
-    reasons = obstacles(PostProcessor(_detector(runtime.build_detector(config)).bbox_head))
+    reasons = obstacles(HeadOptions(_detector(runtime.build_detector(config)).bbox_head))
     if reasons:
         raise OptionError(f'cannot export {"; ".join(reasons)}')
     return config

@@ -11,7 +11,7 @@ from mmdet.models import TOODHead
 from torch import Tensor
 from torch.nn.modules.utils import _pair
 
-from .graph.control import untraced
+from ..core.tensor_ops.control import untraced
 
 
 def convolved(

@@ -8,7 +8,7 @@ from typing import Any, Mapping, Sequence
 import numpy as np
 
 from .. import __version__, runtime
-from .dialect import pipeline_of
+from .compat import pipeline_of
 
 #: Steps that leave a test image's pixels as they are.
 _NEUTRAL = (

@@ -11,7 +11,7 @@ import torch
 from ..errors import InputError
 from ..runtime.common import Prediction
 from .batches import Batch
-from .dialect import predictions
+from .compat import predictions
 
 #: How far a detection's corners, in the network's pixels, and its score may be from its match's.
 PIXELS, SCORE = 0.1, 1e-3

@@ -8,15 +8,15 @@ from unittest import mock
 import torch
 from torch import Tensor
 
+from ..core.tensor_ops.control import as_in_inference
 from ..errors import InputError
-from ..heads.dialect import BATCH, PREDICT
+from ..heads.hooks import BATCH, PREDICT
+from ..heads.tracing.batch import Frames, Padded
+from ..heads.tracing.route import FRAMES
 from .batches import Batch
+from .compat import head_result, meta_of
 from .deformable import in_standard_operators
-from .dialect import head_result, meta_of
-from .graph.batch import Frames, Padded
-from .graph.control import as_in_inference
 from .onnx_file import OUTPUTS, to_onnx
-from .route import FRAMES
 
 
 class Whole(torch.nn.Module):

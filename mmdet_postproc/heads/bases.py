@@ -9,49 +9,17 @@ from __future__ import annotations
 
 import inspect
 from abc import ABCMeta
-from typing import Any, ClassVar, Mapping, NamedTuple
+from typing import Any, Mapping
 
-from ..core.options import values
+from ..core.config import values
 from ..stack import MMDET2
-from .dialect import HOOKS
-from .family import Family, Picks, refusal, stock_bases
+from .declarations import Declarations, Profile
+from .family import Family, refusal, stock_bases
+from .head_options import HeadOptions
+from .hooks import HOOKS
 
 _DEFAULT_KEYS = ('fusion', 'threshold_on', 'topk_on', 'multi_label', 'voting')
 _MAY_CHANGE_OUTPUTS = ('forward', 'forward_single', *HOOKS)
-
-
-class Profile(NamedTuple):
-    """What a class with a mixin is, worked out when it is defined."""
-
-    mixin: type
-    family: type[Family]
-    #: Values of ``HeadTraits``: the stock head's, and those of ``postproc_defaults``.
-    traits: Mapping[str, Any]
-    defaults: Mapping[str, Any]
-    #: The user's classes that come before the mixin.
-    own_classes: tuple[type, ...]
-
-
-class Declarations:
-    """What a user's class may declare. These come last, so that any other base has its say."""
-
-    postproc_profile: ClassVar[Profile]
-    #: How the class maps become scores: 'sigmoid', 'softmax' (background last) or 'none' (they
-    #: are scores already). None follows the stock head.
-    postproc_activation: ClassVar[str | None] = None
-    #: The head's own values of some keys of ``postproc``, such as ``dict(fusion='sqrt')``.
-    postproc_defaults: ClassVar[Mapping[str, Any]] = {}
-
-    def postproc_decode(self, picks: Picks) -> Any:
-        """Return the boxes of the selected candidates. Override this for another box coding.
-
-        A head whose score factor comes out of decoding returns ``(boxes, factors)``.
-        """
-        return self.postproc_profile.family(self).decode(picks)
-
-    def postproc_stock(self) -> Any:
-        """The stock head's methods, which stand behind the mixin's."""
-        return super(self.postproc_profile.mixin, self)
 
 
 class Mixing(ABCMeta):
@@ -74,11 +42,9 @@ class Mixing(ABCMeta):
         cls.postproc_profile = _profile(cls)
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        from .processor import PostProcessor
-
         head = super().__call__(*args, **kwargs)
         worker = head.postproc_profile.family(head).worker()
-        PostProcessor(worker).check()  # bad options fail now, not at the first image
+        HeadOptions(worker).check()  # bad options fail now, not at the first image
         return head
 
     @property

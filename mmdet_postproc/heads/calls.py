@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, Mapping, NamedTuple, Sequence
 
 from ..stack import MMDET2
-from .dialect import METAS
+from .hooks import METAS
 
 Meta = Mapping[str, Any]
 SETTINGS = ('cfg', 'rescale', 'with_nms')

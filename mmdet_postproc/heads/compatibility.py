@@ -6,25 +6,22 @@ that selects by itself. All of it is judged from the resolved options, class def
 
 from __future__ import annotations
 
-import dataclasses
-from typing import TYPE_CHECKING, Any, Iterable, Mapping
+from typing import Any, Iterable, Mapping
 
 import numpy as np
 from mmdet.models.dense_heads.base_dense_head import BaseDenseHead
 
-from ..core.candidates import Candidates
-from ..core.fuse import fuse
-from ..core.options import Options, Suppression, parse, values
-from ..core.options.parse import CFG_KEYS
-from ..core.options.settings import UNLIMITED
+from ..core.config import values
+from ..core.config.traits import UNLIMITED
+from ..core.instances import Instances
+from ..core.options import CFG_KEYS, Options, parse
 from ..core.registry import MMCV_SUPPRESSIONS
 from ..core.select.exact import passes
+from ..core.stages.suppression.config import Method
 from ..core.tracing import is_tracing
 from ..errors import OptionError
-from .dialect import BATCH
-
-if TYPE_CHECKING:
-    from .processor import PostProcessor
+from .head_options import HeadOptions
+from .hooks import BATCH
 
 #: The attribute in which an RoI head's twin has the class name of its detector's stock RPN.
 STOCK_RPN = '_postproc_stock_rpn'
@@ -42,14 +39,14 @@ def is_test_cfg(value: Any) -> bool:
     return isinstance(value, dict) and not value.keys().isdisjoint(CFG_KEYS)
 
 
-def beyond_stock(processor: PostProcessor, cfg: Any, unread: Iterable[str] = ()) -> list[str]:
+def beyond_stock(processor: HeadOptions, cfg: Any, unread: Iterable[str] = ()) -> list[str]:
     """The options in force that mmdet's code would leave out, if it read all keys but these."""
     left_out = {'postproc', 'nms', *unread}
     plain = {k: v for k, v in values.section('test_cfg', cfg).items() if k not in left_out}
     options = processor.options(cfg)
     own, stock = _settings(options), _settings(parse(plain, processor.traits(stock=True)))
-    lost = [name for name in own if not np.array_equal(own[name], stock[name])]
-    nms = options.stages.suppression
+    lost = [name for name in {**own, **stock} if own.get(name) != stock.get(name)]
+    nms = options.stages.method
     if nms is not None and 'nms' in unread:
         return [*lost, 'nms']
     if nms is None or nms.type in MMCV_SUPPRESSIONS:
@@ -60,24 +57,20 @@ def beyond_stock(processor: PostProcessor, cfg: Any, unread: Iterable[str] = ())
     return lost + ['nms.iou_threshold'] * (len(nms.params['iou_threshold']) > 1)
 
 
-def _settings(options: Options) -> dict[str, Any]:
-    """Each setting but the suppression, under the name of its key."""
-    stages = options.stages
-    named = {field.name: getattr(stages, field.name) for field in dataclasses.fields(stages)}
-    for name in ('limits', 'suppression', 'label_bound'):
-        del named[name]
-    named.update(fusion=repr(stages.fusion[1:]), voting=repr(stages.voting))
-    selection, limits = options.selection._asdict(), stages.limits._asdict()
-    return dict(selection, **named, **limits, extra_fields=options.extra_fields)
+def _settings(options: Options) -> dict[str, object]:
+    """Each setting but ``nms``, under the name of its key."""
+    own = {key: value for stage in options.stages for key, value in stage.settings().items()}
+    own.pop('nms', None)
+    return dict(options.selection._asdict(), **own, extra_fields=options.extra_fields)
 
 
 def _true(conditions: Mapping[str, Any]) -> list[str]:
     return [name for name, is_so in conditions.items() if is_so]
 
 
-def lost_in_stock_export(processor: PostProcessor, cfg: Any, exporter: str) -> list[str]:
+def lost_in_stock_export(processor: HeadOptions, cfg: Any, exporter: str) -> list[str]:
     """What an export would leave out if it ran mmdet's code, or mmdeploy's."""
-    family, nms = processor.family, processor.options(cfg).stages.suppression
+    family, nms = processor.family, processor.options(cfg).stages.method
     if exporter == 'trace' or 'nms' in family.unread_keys:  # no exporter suppresses queries
         lost = beyond_stock(processor, cfg, family.unread_keys)
     else:  # these emit plain NMS for each class, whatever the config says
@@ -89,7 +82,7 @@ def lost_in_stock_export(processor: PostProcessor, cfg: Any, exporter: str) -> l
 
 
 def require_exportable(
-    processor: PostProcessor, cfg: Any, exporter: str, obstacles: list[str]
+    processor: HeadOptions, cfg: Any, exporter: str, obstacles: list[str]
 ) -> None:
     """For an export that these obstacles keep from the plugin's own graph."""
     if lost := lost_in_stock_export(processor, cfg, exporter):
@@ -100,7 +93,7 @@ def require_exportable(
         )
 
 
-def require_same_proposals(processor: PostProcessor, cfg: Any) -> None:
+def require_same_proposals(processor: HeadOptions, cfg: Any) -> None:
     """For an RoI head under mmdeploy, whose own RPN code suppresses proposals across levels."""
     rpn = vars(processor.head.roi_head).get(STOCK_RPN)
     lost = lost_in_stock_export(processor, cfg, 'mmdeploy') if rpn else []
@@ -112,17 +105,17 @@ def require_same_proposals(processor: PostProcessor, cfg: Any) -> None:
         )
 
 
-def _beyond_plain_nms(nms: Suppression) -> list[str]:
+def _beyond_plain_nms(nms: Method) -> list[str]:
     keys = {f'nms.{key}': nms.params.get(key) for key in ('offset', 'score_threshold')}
     keys.update({'nms.type': nms.type == 'soft_nms', 'nms.class_agnostic': nms.class_agnostic})
     return _true({**keys, 'nms.max_num': nms.max_num != UNLIMITED})
 
 
-def require_nothing_skipped(processor: PostProcessor) -> None:
+def require_nothing_skipped(processor: HeadOptions) -> None:
     """For a head that has made its detections without the plugin."""
     unread = processor.family.unread_keys * ('nms' in processor.family.unread_keys)
     lost = beyond_stock(processor, processor.cfg(), unread)
-    asked = sorted(processor.options().asked - {'class_names'})
+    asked = sorted(processor.options().given_keys - {'class_names'})
     if lost or asked:
         raise OptionError(
             f'{type(processor.head).__name__} made its detections without reaching the plugin, so '
@@ -131,7 +124,7 @@ def require_nothing_skipped(processor: PostProcessor) -> None:
 
 
 def own_selection_rows(
-    processor: PostProcessor, candidates: Candidates, options: Options
+    processor: HeadOptions, candidates: Instances, options: Options
 ) -> np.ndarray:
     """The rows to keep of candidates that the head's own code chose, in a way that we cannot see.
 
@@ -147,29 +140,19 @@ def own_selection_rows(
         # It may have multiplied the factor in, and then the class score is gone.
         'fusion': candidates.factors is None and processor.family.traits.get('has_factor', True),
     }
-    for name in options.asked.intersection(_true(impossible)):
+    for name in options.given_keys.intersection(_true(impossible)):
         raise OptionError(
             f'postproc.{name} cannot be applied: {type(processor.head).__name__} chooses and '
             f'scores its candidates in code of its own. {_LEAVE_IT}'
         )
-    if 'threshold_on' not in options.asked:
+    if 'threshold_on' not in options.given_keys:
         return np.arange(len(candidates.scores))
-    fused = fuse(candidates.scores, candidates.factors, fusion)
+    fused = fusion.fuse(candidates.scores, candidates.factors)
     return np.flatnonzero(passes(fused, selection.score_thr, selection.inclusive))
 
 
 def lost_in_stock_merge(options: Options, tta_cfg: Any) -> list[str]:
     """What ``DetTTAModel`` would undo when it suppresses the finished views together."""
-    stages, merge = options.stages, (tta_cfg or {}).get('nms') or {}
-    decays = merge.get('type') == 'soft_nms'
-    own = stages.suppression
-    lost = {
-        'max_per_class': len(stages.limits.max_per_class),
-        'class_groups': stages.class_groups is not None,
-        'extra_fields': options.extra_fields,
-        'box_correction': stages.box_correction is not None,  # a flipped view's would be mirrored
-        'conf_thr': decays and np.isfinite(stages.limits.conf_thr).any(),
-        'calibration': decays and stages.calibration is not None,
-        'the scores of a single Soft-NMS': decays and own is not None and own.decays,
-    }
-    return _true(lost)
+    decays = ((tta_cfg or {}).get('nms') or {}).get('type') == 'soft_nms'
+    lost = [name for stage in options.stages for name in stage.lost_in_stock_tta(decays)]
+    return [*lost, 'extra_fields'] if options.extra_fields else lost

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, ClassVar, Iterable, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, ClassVar, Iterable, Mapping, NamedTuple, Protocol, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.candidates import Detections
+from ..core.instances import Instances
 from ..core.select import Outputs, Rows, Selected
 from .calls import Call, Parameters
-from .dialect import IMAGE
+from .hooks import IMAGE
 from .tensors import each_tensor
 
 
@@ -28,6 +28,17 @@ class Picks(NamedTuple):
     def strides(self) -> Tensor:
         """(n, 2): the x and y stride of each candidate's level."""
         return self.level_strides.index_select(0, self.levels)
+
+
+class Priors(Protocol):
+    """The priors of one image."""
+
+    @property
+    def strides(self) -> np.ndarray:
+        """(levels, 2) float32: x and y."""
+
+    def at(self, selected: Selected) -> Tensor:
+        """Those of the selected candidates, as ``Picks.priors``."""
 
 
 #: Each stock class that we know, by its full name, with its family.
@@ -65,7 +76,7 @@ class Family:
     decodes_factor: ClassVar[bool] = False
     carries_fields: ClassVar[bool] = False
     #: The head goes on to move each of the plugin's detections, or to multiply its score.
-    changes_afterwards: ClassVar[bool] = False
+    refines_detections: ClassVar[bool] = False
     #: The head's ``num_classes`` then says nothing.
     takes_classes_from_prompt: ClassVar[bool] = False
     #: The hooks that get the decoded candidates, if a user overrides one.
@@ -144,7 +155,7 @@ class Family:
         """More fields that stay with each box."""
         return {}
 
-    def reported(self, kept: Detections) -> Detections:
+    def reported(self, kept: Instances) -> Instances:
         """The detections as mmdet wants them, while they are still on the host."""
         return kept
 

@@ -10,12 +10,12 @@ from mmdet.models.detectors.two_stage import TwoStageDetector
 
 from ..errors import OptionError
 from ..stack import MMDET2
-from .asking import find_heads
-from .bases import Declarations
+from .capture import find_heads
 from .compatibility import STOCK_RPN, lost_in_stock_merge
-from .dialect import HOOKS
+from .declarations import Declarations
 from .family import FAMILIES, refusal, stock_bases
-from .processor import PostProcessor
+from .head_options import HeadOptions
+from .hooks import HOOKS
 from .roi.box_families import Boxes
 from .twins import stock_class, twin_of
 
@@ -105,7 +105,7 @@ def _sparing_the_teacher(construct: Callable[..., None]) -> Callable[..., None]:
         construct(self, *args, **kwargs)
         if own is not None:
             self.test_cfg = self.bbox_head.test_cfg = own
-            PostProcessor(self.bbox_head).check()
+            HeadOptions(self.bbox_head).check()
 
     return construct_both
 
@@ -128,7 +128,7 @@ def _check_stock_tta(wrapper: Any, cfg: Any) -> None:
         return
     lost = ['tta_cfg.postproc'] * _has_options(cfg)
     for head in find_heads(wrapper.module):
-        lost += lost_in_stock_merge(PostProcessor(head).options(), cfg)
+        lost += lost_in_stock_merge(HeadOptions(head).options(), cfg)
     if lost:
         raise OptionError(
             f'{type(wrapper).__name__} merges the views in its own way and would lose '

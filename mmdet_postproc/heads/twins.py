@@ -12,7 +12,7 @@ from .query.mixin import PostProcQueryMixin
 from .roi.mixin import PostProcRoIMixin
 
 if not MMDET2:
-    from .v3.tta import PostProcTTAModel  # noqa: F401
+    from ..views.mmdet3 import PostProcTTAModel  # noqa: F401
 
 
 MIXINS = {cls.__name__: cls for cls in (PostProcMixin, PostProcQueryMixin, PostProcRoIMixin)}

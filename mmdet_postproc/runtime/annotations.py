@@ -56,10 +56,10 @@ def _verified(
     return [each[each >= 0] for each in own]
 
 
-def annotated_size(entry: Mapping[str, Any]) -> np.ndarray | None:
+def annotated_size(entry: Mapping[str, Any]) -> tuple[float, float] | None:
     """``Sample.size``, from what a data set knows of an image."""
-    size = np.array([entry.get('width') or 0, entry.get('height') or 0], np.float32)
-    return size if (size > 0).all() else None
+    width, height = (float(entry.get(side) or 0) for side in ('width', 'height'))
+    return (width, height) if width > 0 and height > 0 else None
 
 
 def check_categories(path: str, coco: Any, classes: Sequence[str]) -> None:

@@ -13,7 +13,7 @@ from torch import nn
 
 from ..errors import InputError
 from ..heads import install  # noqa: F401  (registers the twins)
-from ..heads.dialect import BATCH
+from ..heads.hooks import BATCH
 from ..stack import MMDET2
 from .common import Prediction, explained
 from .names import agreed_names

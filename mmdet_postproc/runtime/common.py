@@ -81,7 +81,7 @@ class Sample(NamedTuple):
     #: Only for federated labels: the classes of which every object is labelled.
     verified: np.ndarray | None = None
     #: Width and height, where the annotations give them.
-    size: np.ndarray | None = None
+    size: tuple[float, float] | None = None
 
 
 @contextlib.contextmanager

@@ -91,8 +91,9 @@ def split_settings(config: Config, name: str) -> dict[str, Any] | None:
     parts = data[name] if isinstance(data[name], list) else [data[name]]
     sizes = [part.pop('samples_per_gpu', loader.get('samples_per_gpu', 1)) for part in parts]
     for part in parts:
-        if max(sizes) > 1 and 'pipeline' in part:
-            part['pipeline'] = datasets.replace_ImageToTensor(part['pipeline'])
+        inner = part.get('dataset', part)  # as in a RepeatDataset
+        if max(sizes) > 1 and 'pipeline' in inner:
+            inner['pipeline'] = datasets.replace_ImageToTensor(inner['pipeline'])
     return dict(
         dataset=data[name],
         batch_size=max(sizes),

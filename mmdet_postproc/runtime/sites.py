@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..errors import InputError
-from ..heads.bases import Declarations
+from ..heads.declarations import Declarations
 from ..heads.guards import how_to_serve
 from ..heads.twins import twin_of
 

@@ -14,9 +14,10 @@ from tqdm import tqdm
 
 from .. import coco_files, runtime
 from ..coco_files.gaps import MISSING_IMAGES
-from ..coco_map import import_extra
-from ..core.options import parse, values
+from ..core.config import values
+from ..core.options import parse
 from ..errors import InputError
+from ..extras import import_extra
 from ..runtime.common import COCO_METRIC, OBJECT
 from ..runtime.names import require_writable
 from .apply import record_for_apply
@@ -24,7 +25,7 @@ from .collect import results_file
 from .plan import Plan, require_exportable_start
 from .report import configs, outputs
 from .score.coco_rules import LVIS_RULES, CocoRules
-from .score.trials import Setting, Trials, switched_off
+from .score.trials import Setting, Trials
 from .search.folds import require_enough
 from .search.promise import class_targets
 from .search.result import Result
@@ -67,7 +68,12 @@ def tune(
             class_targets(plan, network.class_names)
             start, copies = parse(network.start, network.traits), copies_of(data)
             require_exportable_start(plan, start)
-            require_enough(_distinct_with_objects(data, copies, switched_off(start)), plan.folds)
+            require_enough(
+                _distinct_with_objects(
+                    data, copies, start.stages.reported_labels(len(network.class_names))
+                ),
+                plan.folds,
+            )
             if ranks.rank == 0:
                 inputs = [checkpoint, *network.config_files, *data.annotation_files]
                 claim.enter_context(claimed(work_dir, inputs))
@@ -150,9 +156,9 @@ def tune_results(
     return result
 
 
-def _distinct_with_objects(data: runtime.Split, copies: np.ndarray, ignored: np.ndarray) -> int:
+def _distinct_with_objects(data: runtime.Split, copies: np.ndarray, reported: np.ndarray) -> int:
     truths = (sample.truth for sample in data.samples)
-    has_objects = [OBJECT in own.kinds[~np.isin(own.labels, ignored)] for own in truths]
+    has_objects = [OBJECT in own.kinds[reported[own.labels] >= 0] for own in truths]
     return len(np.unique(copies[has_objects]))
 
 

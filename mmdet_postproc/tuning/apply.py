@@ -10,7 +10,8 @@ import numpy as np
 
 from .. import coco_files
 from ..core import pipeline
-from ..core.options import HeadTraits, parse
+from ..core.config.traits import HeadTraits
+from ..core.options import parse
 from ..errors import InputError
 from ..files import require_safe_output
 from .collect.results_file import candidates_by_image
@@ -75,8 +76,8 @@ def apply(
     rows, scores = [others], [found.scores[others]]
     for own, candidates in candidates_by_image(found, len(catalog.images.spellings), classes):
         kept = pipeline.run(candidates, stages)
-        is_same = kept.scores == candidates.scores[kept.rows]  # then it keeps all its digits
-        rows.append(own[kept.rows])
+        is_same = kept.scores == candidates.scores[kept.indices]  # then it keeps all its digits
+        rows.append(own[kept.indices])
         scores.append(np.where(is_same, found.scores[rows[-1]], kept.scores))
     left = found.take(np.concatenate(rows))._replace(scores=np.concatenate(scores))
     out.parent.mkdir(parents=True, exist_ok=True)

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..core.options import Options, values
-from ..core.options.values import refuse
-from ..export.support import unexportable
+from ..core.config import values
+from ..core.config.values import refuse
+from ..core.options import Options
 
 THRESHOLD_OBJECTIVES = ('f1', 'lrp', 'recall-at-precision')
 OBJECTIVES = (*THRESHOLD_OBJECTIVES, 'map')
@@ -123,7 +123,7 @@ class Plan:
 
 def require_exportable_start(plan: Plan, start: Options) -> None:
     """The search may keep any part of the setting that it starts from."""
-    if plan.exportable and (reasons := unexportable(start)):
+    if plan.exportable and (reasons := start.unexportable()):
         refuse('exportable', True, f'the config has {"; ".join(reasons)}. Change that first')
 
 

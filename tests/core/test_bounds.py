@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 
 from mmdet_postproc import InputError
 from mmdet_postproc.core import pipeline
-from mmdet_postproc.core.candidates import Candidates
+from mmdet_postproc.core.config.traits import HeadTraits
+from mmdet_postproc.core.instances import Instances
 from mmdet_postproc.core.kernels.sorting import kth_largest
-from mmdet_postproc.core.options import HeadTraits, parse
+from mmdet_postproc.core.options import parse
 from mmdet_postproc.core.select import Field, Outputs, Scanner
 
 HEAD = HeadTraits(has_factor=True, num_classes=3)
@@ -29,11 +30,12 @@ ODD = np.float32([np.nan, np.inf, -np.inf, 3e38, -3e38, 1e-44, 0, -1, 7])
 
 def candidates(count=40, seed=0):
     boxes, scores, labels = clustered_boxes(count, seed, 3)
-    others = scores.copy(), boxes[:, :2].copy(), labels % 2, np.column_stack((boxes, scores))
-    return Candidates(boxes, scores, labels, *others, np.float32([640, 480]))
+    return Instances(
+        boxes, scores, labels, scores.copy(), sizes=boxes[:, :2].copy(), sources=labels % 2
+    )
 
 
-@pytest.mark.parametrize('name', Candidates._fields)
+@pytest.mark.parametrize('name', candidates().columns)
 @pytest.mark.parametrize(
     'spoil',
     [
@@ -49,8 +51,13 @@ def test_a_field_that_does_not_fit_is_named(name, spoil):
     found = candidates()
     field = spoil(getattr(found, name))
     with pytest.raises(InputError) as error:
-        pipeline.run(found._replace(**{name: field}), parse({}, HEAD).stages, weights=[1, 1])
+        pipeline.run(found.replace(**{name: field}), parse({}, HEAD).stages, weights=[1, 1])
     assert f'{name} {field.shape} {field.dtype}' in str(error.value)
+
+
+def test_any_other_column_needs_a_row_for_each_box():
+    with pytest.raises(InputError, match=r'masks \(39, 2, 2\) bool'):
+        pipeline.run(candidates().replace(masks=np.ones((39, 2, 2), bool)), parse({}, HEAD).stages)
 
 
 @pytest.mark.parametrize('weights', [None, [], [1], [0, 0], [2, -1], [1, np.nan]])
@@ -61,7 +68,7 @@ def test_each_source_needs_a_weight(weights):
 
 def test_a_fusion_needs_its_factors():
     with pytest.raises(InputError, match='needs a score factor'):
-        pipeline.run(Candidates(*candidates()[:3]), parse({}, HEAD).stages)
+        pipeline.run(Instances(*clustered_boxes(40, 0, 3)), parse({}, HEAD).stages)
 
 
 @pytest.mark.filterwarnings('ignore')
@@ -87,7 +94,7 @@ def test_any_values_give_finite_detections_or_an_error(seed, count, share, nms, 
     assert np.isfinite(kept.boxes).all()
     assert np.isfinite(kept.scores).all()
     assert (np.diff(kept.scores) <= 0).all()
-    assert len(set(kept.rows)) == len(kept.rows)
+    assert len(set(kept.indices)) == len(kept.indices)
 
 
 @pytest.mark.one_stack

@@ -6,10 +6,14 @@ from bench.scenes import clustered_boxes
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mmdet_postproc import InputError, OptionError, calibration
+from mmdet_postproc import InputError, OptionError
 from mmdet_postproc.core import pipeline
-from mmdet_postproc.core.candidates import Candidates
-from mmdet_postproc.core.options import HeadTraits, parse, plan_views, values
+from mmdet_postproc.core.config.traits import HeadTraits
+from mmdet_postproc.core.instances import Instances
+from mmdet_postproc.core.options import parse
+from mmdet_postproc.core.stages.calibration import ScoreMap, parse_score_map
+from mmdet_postproc.tuning import calibration
+from mmdet_postproc.views.plan import plan_views
 
 HEAD = HeadTraits(has_factor=False, num_classes=3)
 POINTS = [(0.05, 0.2), (0.3, 0.9), (0.8, 0.93)]
@@ -24,33 +28,35 @@ def run(found, nms, max_per_img=None, **postproc):
 def test_the_map_by_hand():
     scores = [-0.5, 0, 0.1, 0.2, 0.6, 1, 3]
     expected = [-0.5, 0, 0.25, 0.5, 0.75, 1, 3]
-    assert calibration.ScoreMap([(0.2, 0.5)])(scores).tolist() == expected
-    assert calibration.ScoreMap([(0, 0.25), (1, 0.75)])([0, 0.5, 2]).tolist() == [0.25, 0.5, 1.75]
+    assert ScoreMap([(0.2, 0.5)])(scores).tolist() == expected
+    assert ScoreMap([(0, 0.25), (1, 0.75)])([0, 0.5, 2]).tolist() == [0.25, 0.5, 1.75]
 
 
 @pytest.mark.parametrize(
     'nms', [None, NMS, *(dict(type=name) for name in ('soft_nms', 'matrix_nms', 'wbf'))]
 )
 def test_it_maps_the_final_scores_and_conf_thr_tests_the_new_ones(nms):
-    found = Candidates(*clustered_boxes(400, 0, 3))
+    found = Instances(*clustered_boxes(400, 0, 3))
     plain = run(found, nms, voting='paa')
     mapped = run(found, nms, voting='paa', calibration=POINTS)
-    assert np.array_equal(mapped.rows, plain.rows)
+    assert np.array_equal(mapped.indices, plain.indices)
     assert np.array_equal(mapped.boxes, plain.boxes)
-    assert np.array_equal(mapped.scores, calibration.ScoreMap(POINTS)(plain.scores))
+    assert np.array_equal(mapped.scores, ScoreMap(POINTS)(plain.scores))
     # Thresholds that equal a score, and that miss one by the last bit.
     for toward in (0, 1):
         floors = np.float32([mapped.scores[mapped.labels == c][3] for c in range(3)])
         floors = np.nextafter(floors, np.float32(1)) if toward else floors
         cut = run(found, nms, 11, calibration=POINTS, conf_thr=floors.tolist())
-        assert np.array_equal(cut.rows, mapped.rows[mapped.scores >= floors[mapped.labels]][:11])
+        assert np.array_equal(
+            cut.indices, mapped.indices[mapped.scores >= floors[mapped.labels]][:11]
+        )
 
 
 @pytest.mark.parametrize('tta_cfg', [None, dict(nms=NMS), dict(nms=dict(type='wbf'))])
 def test_views_are_mapped_once(tta_cfg):
     plan = plan_views((dict(nms=NMS, postproc=dict(calibration=POINTS)), tta_cfg), HEAD)
     assert plan.each.calibration is None
-    assert plan.merged.calibration([0.3]) == np.float32(0.9)
+    assert plan.merged.calibration.score_map([0.3]) == np.float32(0.9)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +86,7 @@ def test_the_fit_finds_the_share_that_is_right(truth, count, gap):
     scores, unseen = rng.random(count) ** 2, rng.random(5000) ** 2
     points = calibration.fit(scores, rng.random(count) < truth(scores))
     assert len(points) <= 10
-    assert np.abs(calibration.ScoreMap(points)(unseen) - truth(unseen)).mean() < gap
+    assert np.abs(ScoreMap(points)(unseen) - truth(unseen)).mean() < gap
 
 
 @pytest.mark.one_stack
@@ -89,7 +95,7 @@ def test_the_fit_finds_the_share_that_is_right(truth, count, gap):
 )
 def test_any_data_gives_a_valid_map_that_keeps_scores_apart(rows):
     points = calibration.fit(*zip(*rows))
-    score_map = values.score_map('calibration', points) or calibration.ScoreMap([])
+    score_map = parse_score_map('calibration', points) or ScoreMap([])
     mapped = score_map(np.linspace(0, 1, 200_001, dtype=np.float32))
     assert (np.diff(mapped) > 0).all()
     assert 0 == mapped[0] < mapped[-1] <= 1

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from mmdet_postproc.core import pipeline
-from mmdet_postproc.core.candidates import Candidates
-from mmdet_postproc.core.options import HeadTraits, parse
+from mmdet_postproc.core.config.traits import HeadTraits
+from mmdet_postproc.core.instances import Instances
+from mmdet_postproc.core.options import parse
 
 pytestmark = pytest.mark.one_stack
 
@@ -18,6 +19,6 @@ def test_the_product_chooses_whatever_the_fusion_and_the_earlier_wins_a_tie(coun
     boxes = np.tile(np.float32([0, 0, 9, 9]), (5, 1))
     cfg = dict(nms=None, postproc=dict(fusion='none', max_candidates=count))
     stages = parse(cfg, HeadTraits(has_factor=True)).stages
-    kept = pipeline.run(Candidates(boxes, scores, np.zeros(5, np.int64), factors), stages)
-    assert kept.rows.tolist() == rows
+    kept = pipeline.run(Instances(boxes, scores, np.zeros(5, np.int64), factors), stages)
+    assert kept.indices.tolist() == rows
     assert kept.scores.tolist() == scores[rows].tolist()

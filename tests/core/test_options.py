@@ -8,11 +8,12 @@ from hypothesis import strategies as st
 
 from mmdet_postproc import OptionError
 from mmdet_postproc.core import pipeline
-from mmdet_postproc.core.candidates import Candidates
-from mmdet_postproc.core.options import HeadTraits, cached, parse
-from mmdet_postproc.core.options.nms import METHODS
-from mmdet_postproc.core.options.parse import CFG_KEYS, POSTPROC_KEYS
+from mmdet_postproc.core.config.cache import cached
+from mmdet_postproc.core.config.traits import HeadTraits
+from mmdet_postproc.core.instances import Instances
+from mmdet_postproc.core.options import CFG_KEYS, POSTPROC_KEYS, parse
 from mmdet_postproc.core.registry import BUILT_IN_SUPPRESSIONS, MMCV_SUPPRESSIONS
+from mmdet_postproc.core.stages.suppression.config import METHODS
 
 HEAD = HeadTraits(has_factor=True, num_classes=3)
 NAMES = ['person', 'bicycle', 'car']
@@ -63,8 +64,8 @@ def own(**keys):
         (own(consensus=2), 'consensus=2.*from 0 to 1'),
         (own(consensus=True), 'consensus=True'),
         (own(voting_iou=0.5), 'needs voting'),
-        (own(box_correction=0.1), 'four shares'),
-        (own(box_correction=(0, 0, 0)), 'four shares'),
+        (own(box_correction=0.1), 'four fractions'),
+        (own(box_correction=(0, 0, 0)), 'four fractions'),
         (own(box_correction=(-2, -1, 2, 1)), 'from -0.5 to 0.5'),
         (own(box_correction=[(0, 0, 0, 0.1)] * 4), '4 entries, but there are 3 classes'),
         (own(conf_thr=[0.1, 0.2]), '2 entries, but there are 3 classes'),
@@ -90,7 +91,7 @@ def test_what_merging_and_other_code_leave_in_a_config_is_accepted():
     postproc = dict(_delete_=True, max_per_class={0: 5, '0': 7, 'default': -1, 'car': 0})
     cfg = dict(unrelated, nms=nms, postproc=dict(postproc, class_names=NAMES))
     stages = parse(cfg, HEAD).stages
-    assert stages.suppression.params['iou_threshold'].tolist() == [0.4]
+    assert stages.method.params['iou_threshold'].tolist() == [0.4]
     assert stages.limits.max_per_class.tolist() == [7, 2**62, 0]
 
 
@@ -141,7 +142,7 @@ def test_any_config_gives_a_clear_error_or_a_sound_result(top, kind, nms, postpr
         assert str(error).startswith('test_cfg.')
         return
     boxes, scores, labels = clustered_boxes(30, 0, 3)
-    result = pipeline.run(Candidates(boxes, scores, labels, scores), stages)
+    result = pipeline.run(Instances(boxes, scores, labels, scores), stages)
     assert np.isfinite(result.boxes).all()
     assert (np.diff(result.scores) <= 0).all()
 
@@ -159,4 +160,4 @@ def test_a_pure_python_config_names_the_method_by_its_function(tmp_path, imports
     path.write_text(f'{imports}\ntest_cfg = dict(nms=dict(type={name}, iou_threshold=0.5))\n')
     cfg = mmengine.Config.fromfile(path, lazy_import=True).test_cfg
     for form in (cfg, cfg.to_dict(), cfg._to_lazy_dict()):
-        assert cached(parse, form, HEAD).stages.suppression.type == expected
+        assert cached(parse, form, HEAD).stages.method.type == expected

@@ -9,11 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mmdet_postproc.core import select
-from mmdet_postproc.core.fuse import fuse
-from mmdet_postproc.core.options.settings import UNLIMITED, Fusion, Selection
+from mmdet_postproc.core.config.traits import UNLIMITED
+from mmdet_postproc.core.options import Selection
 from mmdet_postproc.core.select import Field, Outputs, device, trim
 from mmdet_postproc.core.select.host import scan_on_host
 from mmdet_postproc.core.select.rule import scan_rule
+from mmdet_postproc.core.stages.fusion import Fusion
 
 kinds = st.sampled_from(['cls', 'fused'])
 selections = st.builds(
@@ -114,7 +115,7 @@ def test_scan_and_trim_choose_what_the_reference_does(scan, outputs, selection, 
             [level[image] for level in factor_maps],
             classes,
             selection,
-            lambda s, f: fuse(s, f, fusion),
+            fusion.fuse,
             outputs.activation == 'none',
         )
         assert list(map(tuple, survivors.places[rows].tolist())) == expected

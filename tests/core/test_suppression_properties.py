@@ -8,9 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mmdet_postproc import InputError
-from mmdet_postproc.core import pipeline, suppress
-from mmdet_postproc.core.candidates import Candidates
-from mmdet_postproc.core.options import HeadTraits, parse
+from mmdet_postproc.core import pipeline
+from mmdet_postproc.core.config.traits import HeadTraits
+from mmdet_postproc.core.instances import Instances
+from mmdet_postproc.core.options import parse
+from mmdet_postproc.core.stages import base
 
 CLASSES = 3
 fractions = st.sampled_from([0, 0.1, 0.25, 0.3, 0.5, 0.7, 1])
@@ -33,7 +35,7 @@ def scenes(draw, exact=True):
         boxes = np.concatenate((corners, corners + rng.integers(-1, 7, (count, 2))), 1)
         scores = rng.integers(0, 9, count) / 8
     labels = rng.integers(draw(st.sampled_from([1, CLASSES])), size=count)
-    return Candidates(boxes.astype(np.float32), scores.astype(np.float32), labels)
+    return Instances(boxes.astype(np.float32), scores.astype(np.float32), labels)
 
 
 @st.composite
@@ -59,12 +61,12 @@ limits = st.one_of(
 def run(found, nms, postproc=(), limits=([0] * CLASSES, [999] * CLASSES, 999)):
     postproc = dict(postproc, conf_thr=limits[0], max_per_class=limits[1])
     cfg = dict(nms=nms, max_per_img=limits[2], postproc=postproc)
-    before = [field.copy() for field in found[:3]]
+    before = [field.copy() for field in reference.arrays(found)]
     result = pipeline.run(
         found, parse(cfg, HeadTraits(has_factor=False, num_classes=CLASSES)).stages
     )
-    assert all(map(np.array_equal, before, found))
-    assert result.labels.tolist() == found.labels[result.rows].tolist()
+    assert all(map(np.array_equal, before, reference.arrays(found)))
+    assert result.labels.tolist() == found.labels[result.indices].tolist()
     return result
 
 
@@ -83,34 +85,38 @@ def test_greedy(method, found, thresholds, metric, offset, floor, grouping, limi
     if method != 'hard':
         nms.update(type='soft_nms', method=method, sigma=0.4, min_score=floor)
     groups, each = grouping[2][found.labels], np.array(thresholds)[found.labels]
-    kept = reference.greedy(*found[:2], groups, each, method, metric, offset, 0.4, floor)
+    kept = reference.greedy(
+        found.boxes, found.scores, groups, each, method, metric, offset, 0.4, floor
+    )
     kept = reference.limit(kept, found.labels, *limits)
     result = run(found, nms, grouping[1], limits)
-    assert result.rows.tolist() == [index for index, _ in kept]
+    assert result.indices.tolist() == [index for index, _ in kept]
     np.testing.assert_allclose(result.scores, [score for _, score in kept], rtol=1e-5, atol=1e-30)
-    assert np.array_equal(result.boxes, found.boxes[result.rows])
+    assert np.array_equal(result.boxes, found.boxes[result.indices])
 
 
 @given(scenes(), st.sampled_from(['linear', 'gaussian']), groupings(), limits)
 def test_matrix(found, kernel, grouping, limits):
     nms = dict(grouping[0], type='matrix_nms', kernel=kernel, sigma=1.5, min_score=0.0101)
-    scores = reference.matrix(*found[:2], grouping[2][found.labels], kernel, 1.5)
+    scores = reference.matrix(found.boxes, found.scores, grouping[2][found.labels], kernel, 1.5)
     result = run(found, nms, grouping[1])
-    assert sorted(result.rows) == [i for i, score in enumerate(scores) if score >= 0.0101]
-    np.testing.assert_allclose(result.scores, np.array(scores)[result.rows], rtol=1e-5)
-    pairs = list(zip(result.rows, result.scores))
+    assert sorted(result.indices) == [i for i, score in enumerate(scores) if score >= 0.0101]
+    np.testing.assert_allclose(result.scores, np.array(scores)[result.indices], rtol=1e-5)
+    pairs = list(zip(result.indices, result.scores))
     assert pairs == reference.by_score(pairs)
     limited = run(found, nms, grouping[1], limits)
-    assert list(zip(limited.rows, limited.scores)) == reference.limit(pairs, found.labels, *limits)
+    assert list(zip(limited.indices, limited.scores)) == reference.limit(
+        pairs, found.labels, *limits
+    )
 
 
 @given(scenes(exact=False), per_class(fractions), groupings())
 def test_wbf(found, thresholds, grouping):
     each = np.array(thresholds)[found.labels]
-    clusters = reference.wbf(*found[:2], grouping[2][found.labels], each)
+    clusters = reference.wbf(found.boxes, found.scores, grouping[2][found.labels], each)
     result = run(found, dict(grouping[0], type='wbf', iou_threshold=thresholds), grouping[1])
-    assert result.rows.tolist() == list(clusters)
-    assert np.array_equal(result.scores, found.scores[result.rows])
+    assert result.indices.tolist() == list(clusters)
+    assert np.array_equal(result.scores, found.scores[result.indices])
     np.testing.assert_allclose(result.boxes, list(clusters.values()), rtol=1e-6)
 
 
@@ -119,18 +125,20 @@ def test_voting(found, method, min_iou, kind):
     nms, few = dict(type=kind, iou_threshold=0.5), ([0] * CLASSES, [9] * CLASSES, 12)
     plain = run(found, nms, limits=few)
     result = run(found, nms, dict(voting=method, voting_iou=min_iou), few)
-    assert np.array_equal(result.rows, plain.rows)
+    assert np.array_equal(result.indices, plain.indices)
     assert np.array_equal(result.scores, plain.scores)
     for box, before, label in zip(result.boxes, plain.boxes, plain.labels):
-        expected = reference.vote(before, label, *found[:3], method, min_iou)
+        expected = reference.vote(before, label, *reference.arrays(found), method, min_iou)
         np.testing.assert_allclose(box, expected, rtol=1e-5, atol=1e-5)
 
 
 @given(scenes(), fractions, groupings())
 def test_consensus(found, weight, grouping):
     every = run(found, None, dict(consensus=weight))
-    rescored = found._replace(scores=every.scores[np.argsort(every.rows)])
-    np.testing.assert_allclose(rescored.scores, reference.consensus(*found[:3], weight), rtol=1e-5)
+    rescored = found.replace(scores=every.scores[np.argsort(every.indices)])
+    np.testing.assert_allclose(
+        rescored.scores, reference.consensus(*reference.arrays(found), weight), rtol=1e-5
+    )
     # The later stages see only the new scores, and groups of classes do not share support.
     nms, later = dict(grouping[0], type='soft_nms'), dict(grouping[1], voting='paa')
     result = run(found, nms, dict(later, consensus=weight))
@@ -138,19 +146,19 @@ def test_consensus(found, weight, grouping):
 
 
 def test_consensus_takes_a_negative_score_for_zero():
-    found = Candidates(np.float32([[0, 0, 9, 9]] * 2), np.float32([1, -1]), np.zeros(2, np.int64))
+    found = Instances(np.float32([[0, 0, 9, 9]] * 2), np.float32([1, -1]), np.zeros(2, np.int64))
     assert run(found, None, dict(consensus=0.5)).scores.tolist() == pytest.approx([0.2**0.5, 0])
 
 
 def test_consensus_looks_at_few_pairs_and_refuses_too_many(monkeypatch):
-    found = Candidates(*clustered_boxes(50_000, 0))
-    monkeypatch.setattr(suppress, 'MAX_PAIRS', 60 * len(found.scores))
+    found = Instances(*clustered_boxes(50_000, 0))
+    monkeypatch.setattr(base, 'MAX_PAIRS', 60 * len(found.scores))
     assert len(run(found, None, dict(consensus=1)).scores) == 999
     with pytest.raises(InputError, match='pairs of overlapping boxes'):
-        run(found._replace(boxes=found.boxes[[0] * 50_000]), None, dict(consensus=1))
+        run(found.replace(boxes=found.boxes[[0] * 50_000]), None, dict(consensus=1))
 
 
 @given(scenes(), limits)
 def test_no_suppression_still_sorts_and_limits(found, limits):
     kept = reference.limit(reference.by_score(enumerate(found.scores)), found.labels, *limits)
-    assert run(found, None, limits=limits).rows.tolist() == [index for index, _ in kept]
+    assert run(found, None, limits=limits).indices.tolist() == [index for index, _ in kept]

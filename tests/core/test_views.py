@@ -8,8 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mmdet_postproc.core import pipeline
-from mmdet_postproc.core.candidates import Candidates, pool
-from mmdet_postproc.core.options import HeadTraits, parse, plan_views
+from mmdet_postproc.core.config.traits import HeadTraits
+from mmdet_postproc.core.instances import Instances, pool
+from mmdet_postproc.core.options import parse
+from mmdet_postproc.views.plan import plan_views
 
 HEAD = HeadTraits(has_factor=False, num_classes=3)
 NMS, SOFT, WBF = dict(type='nms', iou_threshold=0.7), dict(type='soft_nms'), dict(type='wbf')
@@ -19,7 +21,7 @@ A, B = (0, 0, 10, 10), (0, 0, 10, 9)
 
 def view(*rows):
     boxes, scores, labels = zip(*rows)
-    return Candidates(np.float32(boxes), np.float32(scores), np.int64(labels))
+    return Instances(np.float32(boxes), np.float32(scores), np.int64(labels))
 
 
 def merged(views, test_cfg, tta_cfg=None, head=HEAD):
@@ -31,13 +33,13 @@ def merged(views, test_cfg, tta_cfg=None, head=HEAD):
 @given(st.integers(0, 2**16), st.sampled_from([1, 17, 200]), st.sampled_from([0, 0.55, 0.75]))
 def test_matched_fusion_equals_the_reference(seed, count, threshold):
     rng = np.random.default_rng(seed)
-    found = Candidates(*clustered_boxes(count, seed, 2), sources=rng.integers(3, size=count))
+    found = Instances(*clustered_boxes(count, seed, 2), sources=rng.integers(3, size=count))
     weights = rng.uniform(0.2, 2, 3)
     stages = parse(dict(nms=dict(WBF, iou_threshold=threshold)), HEAD).stages
     result = pipeline.run(found, stages, weights=weights)
-    expected = reference.matched_wbf(*found[:3], found.sources, weights, threshold)
-    assert sorted(result.rows) == sorted(expected)
-    for row, box, score in zip(result.rows, result.boxes, result.scores):
+    expected = reference.matched_wbf(*reference.arrays(found), found.sources, weights, threshold)
+    assert sorted(result.indices) == sorted(expected)
+    for row, box, score in zip(result.indices, result.boxes, result.scores):
         np.testing.assert_allclose([*box, score], expected[row], rtol=1e-6)
 
 
@@ -45,12 +47,18 @@ def test_matched_fusion_equals_the_reference(seed, count, threshold):
 @pytest.mark.parametrize('nms', [None, NMS, SOFT, WBF, dict(type='matrix_nms', max_num=20)])
 @pytest.mark.parametrize('tta_cfg', [None, dict(nms=WBF)])
 def test_equal_views_give_what_one_gives(nms, postproc, tta_cfg):
-    found = Candidates(*clustered_boxes(300, 0, 3))
+    found = Instances(*clustered_boxes(300, 0, 3))
     found.boxes[:2] = (0, 0, 0, 0), (5, 5, 5, 9)
     found.scores[:2] = 1
     cfg = dict(nms=nms, max_per_img=50, postproc=postproc if nms else {})
     alone = pipeline.run(found, parse(cfg, HEAD).stages)
-    assert all(map(np.array_equal, merged([found] * 3, cfg, tta_cfg)[:3], alone[:3]))
+    assert all(
+        map(
+            np.array_equal,
+            reference.arrays(merged([found] * 3, cfg, tta_cfg)),
+            reference.arrays(alone),
+        )
+    )
 
 
 def test_by_default_views_that_agree_come_first():
@@ -78,7 +86,7 @@ def test_classes_that_the_merge_joins_also_compete_within_a_view(tta_cfg):
 def test_on_mmdet2_a_twin_without_options_merges_as_stock():
     def method(test_cfg, tta_cfg=None):
         head = HEAD._replace(has_tta_cfg=True)
-        return plan_views((test_cfg, tta_cfg), head).merged.suppression.type
+        return plan_views((test_cfg, tta_cfg), head).merged.method.type
 
     assert method(dict(nms=SOFT)) == 'soft_nms'
     assert method(dict(nms=SOFT), {}) == method(dict(nms=SOFT, postproc=TUNED)) == 'wbf'
@@ -86,4 +94,4 @@ def test_on_mmdet2_a_twin_without_options_merges_as_stock():
 
 def test_rotated_boxes_keep_their_own_method():
     plan = plan_views((dict(nms=dict(type='nms_rotated', iou_threshold=0.1)), None), HEAD)
-    assert (plan.each.suppression, plan.merged.suppression.type) == (None, 'nms_rotated')
+    assert (plan.each.suppression, plan.merged.method.type) == (None, 'nms_rotated')

@@ -8,6 +8,8 @@ from bench.scenes import head_outputs
 
 def assert_agrees(graph, head, outputs, metas):
     """Returns how many detections there were."""
+    # The graph knows the original size only as img_shape / scale_factor, which these metas round.
+    metas = [dict(meta, ori_shape=None) for meta in metas]
     expected = list(map(zoo.unpack, zoo.predict(head, outputs, metas, rescale=True)))
     cap = head.test_cfg.get('max_per_img')
     found = graph.detections(outputs, metas)

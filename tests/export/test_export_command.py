@@ -23,7 +23,7 @@ from mmdet_postproc import PostProcMixin, register_fusion, runtime
 from mmdet_postproc.cli import main
 from mmdet_postproc.demo import CHECKPOINT, CONFIGS, scenes
 from mmdet_postproc.export import deformable
-from mmdet_postproc.export.dialect import predictions, prepared
+from mmdet_postproc.export.compat import predictions, prepared
 from mmdet_postproc.export.verify import unmatched
 
 pytestmark = pytest.mark.filterwarnings('ignore')
@@ -155,7 +155,7 @@ def test_refusals_come_before_the_checkpoint_is_read(export):
     assert 'from 1' in refusal('--batch', 0)
     assert 'give 11 or more' in refusal('--opset', 9)
     assert 'cannot write' in refusal('--out', export.out / 'below.onnx')
-    assert 'which is an input' in refusal('--out', TOY)
+    assert f'would overwrite {TOY}' in refusal('--out', TOY)
     if not zoo.MMDET2:
         assert 'cannot export masks' in refusal(config=packaged('rtmdet/rtmdet-ins_tiny*'))
 

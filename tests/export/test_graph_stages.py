@@ -9,12 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mmdet_postproc.core import pipeline
-from mmdet_postproc.core.candidates import Candidates
-from mmdet_postproc.core.fuse import fuse
-from mmdet_postproc.core.options import HeadTraits, parse
+from mmdet_postproc.core.config.traits import HeadTraits
+from mmdet_postproc.core.geometry import Geometry
+from mmdet_postproc.core.instances import Instances
+from mmdet_postproc.core.options import parse
 from mmdet_postproc.core.select import Field, Outputs
-from mmdet_postproc.export.graph import pipeline as graph
-from mmdet_postproc.export.graph.select import Selector, levels_of
+from mmdet_postproc.heads.tracing.select import Selector, levels_of
 
 pytestmark = pytest.mark.one_stack
 CLASSES = 3
@@ -78,7 +78,8 @@ def stages_of(has_factor=False, **cfg):
 
 def run(boxes, scores, labels, stages, factors=None):
     tensors = [None if a is None else torch.tensor(a) for a in (boxes, scores, labels, factors)]
-    return [part.numpy() for part in graph.run(*tensors, stages, CLASSES, torch.tensor(IMAGE_SIZE))]
+    kept = pipeline.run_tensors(Instances(*tensors), stages, CLASSES, torch.tensor(IMAGE_SIZE))
+    return [part.numpy() for part in (kept.boxes, kept.scores, kept.labels)]
 
 
 def assert_close(ours, theirs):
@@ -130,9 +131,12 @@ def test_the_stages_that_the_reference_lacks_equal_the_kernels(seed, nms, groupi
         **data.draw(optional(min_bbox_size=st.just(40), max_per_img=st.integers(0, 9))),
     )
     expected = pipeline.run(
-        Candidates(boxes, scores, labels, factors, image_size=IMAGE_SIZE), stages
+        Instances(boxes, scores, labels, factors, geometry=Geometry(tuple(IMAGE_SIZE))), stages
     )
-    assert_close(run(boxes, scores, labels, stages, factors), expected)
+    assert_close(
+        run(boxes, scores, labels, stages, factors),
+        (expected.boxes, expected.scores, expected.labels),
+    )
 
 
 @settings(max_examples=200)
@@ -162,7 +166,7 @@ def test_selection(seed, activation, scope, cfg, postproc, inclusive):
     chosen = Selector(options, activation).of_level(level, torch.tensor(1), None)
 
     def fused(scores, factors):
-        return fuse(scores, factors, options.stages.fusion)
+        return options.stages.fusion.fuse(scores, factors)
 
     maps = [cls[1]], [factor[1]], CLASSES, options.selection, fused, activation == 'none'
     found = zip(chosen.priors.tolist(), chosen.labels.tolist())

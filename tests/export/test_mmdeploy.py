@@ -6,7 +6,7 @@ from bench.export import deploy_config
 
 from mmdet_postproc import OptionError, runtime
 from mmdet_postproc.export.batches import Batch
-from mmdet_postproc.export.dialect import predictions, prepared
+from mmdet_postproc.export.compat import predictions, prepared
 from mmdet_postproc.export.onnx_file import session
 from mmdet_postproc.export.verify import unmatched
 

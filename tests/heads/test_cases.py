@@ -7,7 +7,7 @@ import pytest
 from bench import zoo
 from toy import A, B, C, detect, fcos, maps, only_mmdet3, scores
 
-from mmdet_postproc.core.candidates import log_non_finite_once
+from mmdet_postproc.core.instances import log_non_finite_once
 
 NAN = float('nan')
 DISJOINT = [(A, 0, 0.9, 1), (B, 0, 0.8, 1), (C, 0, 0.7, 1)]

@@ -12,7 +12,6 @@ from mmdet.models import FCOSHead
 from toy import BATCH_HOOK, METAS, SINGLE_HOOK, assert_identical, fcos, results, scene
 
 from mmdet_postproc import InputError, PostProcMixin
-from mmdet_postproc.core.fuse import fuse
 from mmdet_postproc.heads.processor import PostProcessor
 
 SMALL = dict(in_channels=32, feat_channels=32, stacked_convs=1, num_classes=3)
@@ -130,7 +129,7 @@ def test_activated_values_outside_the_unit_range(seed, stray, fusion, kinds, nms
     options = PostProcessor(head).options()
 
     def fused(scores, factors):
-        return fuse(scores, factors, options.stages.fusion)
+        return options.stages.fusion.fuse(scores, factors)
 
     _, priors, labels = np.transpose(
         reference.select([cls[0]], [factor[0]], 3, options.selection, fused, True)

@@ -26,7 +26,7 @@ from toy import (
 )
 
 from mmdet_postproc import OptionError, PostProcMixin
-from mmdet_postproc.heads.dialect import PREDICT
+from mmdet_postproc.heads.hooks import PREDICT
 
 pytestmark = pytest.mark.filterwarnings('ignore')
 WBF = dict(nms=dict(type='wbf'))

@@ -79,7 +79,9 @@ def test_a_mask_head_that_follows_the_boxes_may_share_the_config():
     with pytest.raises(OptionError, match="'PostProcCondInstBboxHead'"):
         zoo.REGISTRY.build(model)
     model.bbox_head.type = 'PostProcCondInstBboxHead'
-    assert PostProcessor(zoo.REGISTRY.build(model).bbox_head).options().asked == {'max_per_class'}
+    assert PostProcessor(zoo.REGISTRY.build(model).bbox_head).options().given_keys == {
+        'max_per_class'
+    }
 
 
 @only_mmdet2

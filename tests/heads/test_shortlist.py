@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from toy import METAS, assert_identical, fcos, results
 
 from mmdet_postproc.core.select import shortlist
-from mmdet_postproc.heads.asking import Request, asking
+from mmdet_postproc.heads.capture import Capture, capture_candidates
 
 METHODS = [None, *(dict(type=kind) for kind in ('soft_nms', 'matrix_nms', 'wbf'))]
 METHODS += [dict(type='nms', iou_threshold=iou) for iou in (0.1, 0.6)]
@@ -39,7 +39,7 @@ def test_it_equals_the_whole_selection(seed, nms, postproc, max_per_img, min_bbo
     torch.manual_seed(seed)
     cls, preds = ([torch.randn(2, c, side, side) for side in (12, 5)] for c in (3, 4))
     outputs = [m.round() if tied else m for m in cls], [m.abs() * 20 for m in preds]
-    with asking([head], Request()) as everything:
+    with capture_candidates([head], Capture()) as everything:
         expected = results(head, outputs)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(shortlist, '_AT_LEAST', 1)
@@ -47,7 +47,7 @@ def test_it_equals_the_whole_selection(seed, nms, postproc, max_per_img, min_bbo
         shortlist.attempts.cache_clear()
         assert_identical(results(head, outputs), expected)
     shortlist.attempts.cache_clear()
-    assert len(everything.answers) == len(METAS)
+    assert len(everything.images) == len(METAS)
 
 
 def test_max_candidates_may_choose_a_weak_class_score_for_its_factor():
@@ -56,7 +56,7 @@ def test_max_candidates_may_choose_a_weak_class_score_for_its_factor():
     outputs = [[torch.randn(2, c, 12, 12).abs() * 3] for c in (3, 4)]
     outputs.append([-outputs[0][0].amax(1, keepdim=True)])
     head.prior_generator.strides = [(8, 8)]
-    with asking([head], Request()):
+    with capture_candidates([head], Capture()):
         expected = results(head, outputs)
     assert_identical(results(head, outputs), expected)
 
@@ -65,6 +65,6 @@ def test_only_the_shortlist_is_decoded():
     head = zoo.build_twin('RetinaHead', dict(nms_pre=-1, score_thr=0))
     torch.manual_seed(0)
     outputs = [[torch.randn(1, 9 * c, 16, 16) for _ in range(5)] for c in (80, 4)]
-    with asking([head], Request(wants_all=False)) as request:
+    with capture_candidates([head], Capture(all_candidates=False)) as capture:
         zoo.predict(head, outputs, METAS[:1])
-    assert [len(answer.candidates.scores) for answer in request.answers] == [5 * 12 * 101]
+    assert [len(answer.candidates.scores) for answer in capture.images] == [5 * 12 * 101]

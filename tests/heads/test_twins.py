@@ -25,8 +25,8 @@ from toy import (
 )
 
 import mmdet_postproc
-from mmdet_postproc.heads.dialect import REGISTRY
 from mmdet_postproc.heads.family import family_of, refusal
+from mmdet_postproc.heads.hooks import REGISTRY
 from mmdet_postproc.heads.twins import MIXINS, TWINS
 
 every_head = pytest.mark.parametrize('name', zoo.HEADS)

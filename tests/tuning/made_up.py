@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from bench import tune as bench
 
-from mmdet_postproc.core.candidates import Candidates
-from mmdet_postproc.core.options import HeadTraits
+from mmdet_postproc.core.config.traits import HeadTraits
+from mmdet_postproc.core.instances import Instances
 from mmdet_postproc.runtime.common import Truth
 from mmdet_postproc.tuning import Trials
 from mmdet_postproc.tuning.collect.shards import SELECTED, Image, Shards
@@ -23,7 +23,7 @@ def square(place, size=10):
 def image(found, truth, fates=None):
     """From rows (box, label, score) and (box, label, kind)."""
     boxes, labels, scores = zip(*found) if found else ((), (), ())
-    candidates = Candidates(
+    candidates = Instances(
         np.array(boxes, np.float32).reshape(-1, 4),
         np.array(scores, np.float32),
         np.array(labels, np.int64),

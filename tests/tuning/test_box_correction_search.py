@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
+import reference
 from made_up import START, generated, merit, trials_of
 
 from mmdet_postproc import InputError
+from mmdet_postproc.core.geometry import Geometry
 from mmdet_postproc.tuning import Plan, search
 from mmdet_postproc.tuning.literal import literal
 from mmdet_postproc.tuning.report.configs import labelled
@@ -93,7 +95,8 @@ def test_a_class_without_objects_follows_the_others():
 def test_exact_boxes_are_left_alone():
     images = generated(20)
     for each in images:
-        count, (boxes, scores, labels, factors) = len(each.truth.labels), each.candidates[:4]
+        count, factors = len(each.truth.labels), each.candidates.factors
+        boxes, scores, labels = reference.arrays(each.candidates)
         corners = each.truth.boxes[:, :2]
         boxes[:count] = np.hstack((corners, corners + each.truth.boxes[:, 2:]))
         labels[:count], scores[:count], factors[:count], scores[count:] = each.truth.labels, 1, 1, 0
@@ -104,7 +107,7 @@ def test_exact_boxes_are_left_alone():
 
 def test_a_store_without_the_images_sizes_says_so():
     images = [
-        each._replace(candidates=each.candidates._replace(image_size=None))
+        each._replace(candidates=each.candidates.with_geometry(Geometry()))
         for each in labelled_otherwise(12, 0)
     ]
     result = search(trials_of(images, 'abc'), PLAN)

@@ -3,11 +3,11 @@ import sys
 
 import numpy as np
 import pytest
+from bench.coco_eval import coco_map
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from mmdet_postproc import InputError
-from mmdet_postproc.coco_map import coco_map
 
 ONE_OBJECT = dict(
     images=[dict(id='a'), dict(id='b')],

@@ -11,13 +11,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import reference
 import torch
 from made_up import federate, lvis_ap, merit
 
 from mmdet_postproc import InputError, PostProcFCOSHead, demo, runtime
 from mmdet_postproc.cli import main
+from mmdet_postproc.core.geometry import Geometry
 from mmdet_postproc.demo import scenes as toy
-from mmdet_postproc.heads.dialect import REGISTRY
+from mmdet_postproc.heads.hooks import REGISTRY
 from mmdet_postproc.runtime.common import ANY_CLASS, CROWD, DIFFICULT, OBJECT
 from mmdet_postproc.stack import MMDET2
 from mmdet_postproc.tuning import Plan, Store, Trials, tune
@@ -127,7 +129,7 @@ def test_tuned_config_gives_the_tuners_detections_and_score(first, mmdet_test, t
     assert runtime.load_config(tuned).custom_imports.imports == ['users_module', 'mmdet_postproc']
     score, found = real_run(mmdet_test, tuned, demo.CHECKPOINT, tmp_path / 'out.pkl')
     np.testing.assert_equal(
-        [by_class(*d) for d in result.trials.detections(result.test_cfg)], found
+        [by_class(*reference.arrays(d)) for d in result.trials.detections(result.test_cfg)], found
     )
     assert score == pytest.approx(result.after.mean_ap, abs=5.1e-4)
     assert 'calibration' in result.test_cfg['postproc']
@@ -467,9 +469,10 @@ def test_a_store_that_counted_padding_into_its_sizes_gets_the_true_ones(config, 
     own = first[1].trials.store
     padded = Store(again / 'store')
     for number, shard in enumerate(own):
-        square = np.float32([288, 288])
+        square = 288, 288
         images = [
-            i._replace(candidates=i.candidates._replace(image_size=square)) for i in shard.images()
+            i._replace(candidates=i.candidates.with_geometry(Geometry(square)))
+            for i in shard.images()
         ]
         padded.write(number, images)
     store = tune_toy(config, again).trials.store

@@ -5,7 +5,8 @@ import pytest
 from made_up import START, by_chance, counts, generated, image, merit, square, trials_of
 
 from mmdet_postproc import OptionError
-from mmdet_postproc.core.options import HeadTraits
+from mmdet_postproc.core.config.traits import HeadTraits
+from mmdet_postproc.core.geometry import Geometry
 from mmdet_postproc.runtime.common import OBJECT
 from mmdet_postproc.tuning import Plan, Trials, search
 from mmdet_postproc.tuning.report.summary import summary
@@ -121,7 +122,7 @@ def test_classes_that_are_switched_off_do_not_count(objective):
     images, plan = generated(30, classes=6), Plan(objective, nms_iou=[0.5], folds=2)
     start = changed(START, max_per_class={'default': 0, 0: -1, 2: -1})
     result = search(trials_of(images, 'abcdef', start), plan)
-    unlabelled = [each.without(np.array([1, 3, 4, 5])) for each in images]
+    unlabelled = [each.relabelled(np.array([0, -1, 2, -1, -1, -1])) for each in images]
     assert (
         result.chosen.fitted == search(trials_of(unlabelled, 'abcdef', start), plan).chosen.fitted
     )
@@ -162,7 +163,7 @@ def test_a_sure_but_tiny_gain_makes_no_config_longer():
     truth = [([x - 0.2, y, x2 - 0.2, y2], 0, OBJECT) for (x, y, x2, y2), *_ in found[:99]]
     truth.append(([9900 - 2.4, 0, 9990 - 2.4, 90], 0, OBJECT))
     scene = image(found[:100], truth)
-    scene = scene._replace(candidates=scene.candidates._replace(image_size=np.float32([2e4, 99])))
+    scene = scene._replace(candidates=scene.candidates.with_geometry(Geometry((2e4, 99))))
     scene.candidates.scores[-1] = 0.8
     result = search(trials_of([scene] * 6), Plan('map', nms_iou=[0.5], folds=2, calibrate=False))
     assert 0 < result.step('corrected').held_out - result.baseline.held_out <= 0.001

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from made_up import START, by_chance, counts, generated, image, merit, square, trials_of
 
-from mmdet_postproc import OptionError, calibration
+from mmdet_postproc import OptionError
 from mmdet_postproc.runtime.common import OBJECT
-from mmdet_postproc.tuning import Plan, search
+from mmdet_postproc.tuning import Plan, calibration, search
 from mmdet_postproc.tuning.report.summary import summary
 from mmdet_postproc.tuning.score.objectives import F1, LRP, MeanAP, precision, recall
 from mmdet_postproc.tuning.score.precision_target import MARGIN, clustering

@@ -12,12 +12,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import reference
+from bench.coco_eval import coco_map
 from made_up import generated, trials_of
 from PIL import Image
 
 from mmdet_postproc import InputError, runtime
 from mmdet_postproc.cli import main
-from mmdet_postproc.coco_map import coco_map
 from mmdet_postproc.tuning import Plan, apply, tune_results
 from mmdet_postproc.tuning.work_dir import OUTPUTS, claimed
 
@@ -37,7 +38,9 @@ def write_files(folder, seed, names=NAMES):
     images, results, annotations = generated(60, seed=seed), [], []
     trials = trials_of(images, names, dict(nms=dict(type='nms', iou_threshold=0.8)))
     for number, (each, found) in enumerate(zip(images, trials.detections(trials.start))):
-        for (x, y, right, bottom), score, label in zip(*(field.tolist() for field in found[:3])):
+        for (x, y, right, bottom), score, label in zip(
+            *(field.tolist() for field in reference.arrays(found))
+        ):
             own = dict(bbox=[x, y, right - x, bottom - y], score=score / (1 + 3 * (label == 1)))
             results.append(dict(own, image_id=number, category_id=IDS[label], tag=len(results)))
         for box, label, kind in zip(*(field.tolist() for field in each.truth)):

@@ -9,7 +9,7 @@ from bench import tune as bench
 from made_up import START, generated, image, merit, square, trials_of
 
 from mmdet_postproc import InputError, OptionError
-from mmdet_postproc.core.options import HeadTraits
+from mmdet_postproc.core.config.traits import HeadTraits
 from mmdet_postproc.runtime.common import ANY_CLASS, CROWD, DIFFICULT, OBJECT
 from mmdet_postproc.tuning import Plan, Trials, search, steps
 from mmdet_postproc.tuning.collect.shards import (

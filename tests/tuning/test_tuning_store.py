@@ -8,7 +8,7 @@ import pytest
 from bench import tune as bench
 
 from mmdet_postproc import InputError
-from mmdet_postproc.core.options import HeadTraits
+from mmdet_postproc.core.config.traits import HeadTraits
 from mmdet_postproc.tuning import Store, Trials, search
 from mmdet_postproc.tuning.collect import shards
 
@@ -24,7 +24,11 @@ def content(store):
     arrays = [
         array
         for shard in store
-        for array in (*shard.truth, *shard[3:], *(a for c in shard.candidates for a in c[:4]))
+        for array in (
+            *shard.truth,
+            *shard[3:],
+            *(a for c in shard.candidates for a in (c.boxes, c.scores, c.labels, c.factors)),
+        )
     ]
     return store.manifest, [array.tobytes() for array in arrays]
 

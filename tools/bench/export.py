@@ -18,12 +18,12 @@ from pycocotools.cocoeval import COCOeval
 from torch import Tensor
 
 from mmdet_postproc import runtime
-from mmdet_postproc.export.dialect import prepared
-from mmdet_postproc.export.graph.batch import Frames
+from mmdet_postproc.export.compat import prepared
 from mmdet_postproc.export.onnx_file import OPSET, OUTPUTS, session, to_onnx
-from mmdet_postproc.export.route import FRAMES
 from mmdet_postproc.heads.query.families import Query
 from mmdet_postproc.heads.tensors import each_tensor
+from mmdet_postproc.heads.tracing.batch import Frames
+from mmdet_postproc.heads.tracing.route import FRAMES
 
 from . import zoo
 from .heads import FULL_SIZE, SOFT_NMS

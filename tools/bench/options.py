@@ -13,7 +13,7 @@ import torch
 from ensemble_boxes import weighted_boxes_fusion
 
 from mmdet_postproc.core import select
-from mmdet_postproc.heads.asking import Request, asking
+from mmdet_postproc.heads.capture import Capture, capture_candidates
 
 from . import zoo
 from .heads import FULL_SIZE, mapped
@@ -62,11 +62,11 @@ def other_scan() -> Any:
 
 def _slow_answer(twin: Any, outputs: Any, metas: Any) -> zoo.Result:
     """The other scan's candidates, through the tests' slow reference."""
-    with other_scan(), asking([twin], Request()) as request:
+    with other_scan(), capture_candidates([twin], Capture()) as capture:
         found = zoo.unpack(zoo.predict(twin, outputs, metas, with_nms=False)[0])
     reference = runpy.run_path(str(Path(__file__).parents[2] / 'tests' / 'reference.py'))
-    candidates, options, *_ = request.answers[0]
-    return zoo.Result(*reference['finish'](*found, options.stages, candidates.image_size))
+    candidates, options, *_ = capture.images[0]
+    return zoo.Result(*reference['finish'](*found, options.stages, candidates.geometry.image_size))
 
 
 def options(setup: Setup) -> None:

@@ -18,8 +18,9 @@ import numpy as np
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from mmdet_postproc.core.candidates import Candidates
-from mmdet_postproc.core.options import HeadTraits
+from mmdet_postproc.core.config.traits import HeadTraits
+from mmdet_postproc.core.geometry import Geometry
+from mmdet_postproc.core.instances import Instances
 from mmdet_postproc.runtime.common import CROWD, OBJECT, Truth
 from mmdet_postproc.tuning import Plan, Store, Trials, search, steps
 from mmdet_postproc.tuning.collect.shards import SELECTED, Image, Manifest
@@ -50,12 +51,12 @@ def generated_image(rng: np.random.Generator, classes: int, count: int, order: i
     error = rng.normal(0, 1, (count, 4)) * rng.uniform(0.02, 0.2, (count, 1))
     boxes = np.hstack((corners, corners + sizes))[near] + error * np.tile(sizes[near], 2)
     fit = np.exp(-3 * abs(error).mean(1))
-    found = Candidates(
+    found = Instances(
         boxes.astype(np.float32),
         (0.05 + 0.95 * clarity[near] * fit * rng.uniform(0.6, 1, count)).astype(np.float32),
         np.where(rng.random(count) < 0.95, labels[near], (labels[near] + 1) % classes),
         (fit * rng.uniform(0.7, 1, count)).astype(np.float32),
-        image_size=np.full(2, 640, np.float32),
+        geometry=Geometry((640, 640)),
     )
     truth = Truth(np.hstack((corners, sizes))[:objects], labels[:objects], kinds)
     return Image(found, truth, np.full(objects, SELECTED), order)
@@ -91,7 +92,9 @@ def pycocotools_evaluation(trials: Trials, setting: dict[str, Any]) -> COCOeval:
     )
     rows = np.concatenate(
         [
-            np.column_stack((np.full(len(found.scores), image), *found[:3]))
+            np.column_stack(
+                (np.full(len(found.scores), image), found.boxes, found.scores, found.labels)
+            )
             for image, found in zip(trials.order, trials.detections(setting))
         ]
     )

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mmdet_postproc.heads.dialect import REGISTRY
+from mmdet_postproc.heads.hooks import REGISTRY
 from mmdet_postproc.heads.twins import TWINS
 from mmdet_postproc.stack import MMDET2
 

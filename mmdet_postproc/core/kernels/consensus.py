@@ -10,9 +10,9 @@ from .tree import box_in, build, search, wake
 
 # Agreement rises from 0 here to 1 for a copy. It is the share of COCO's IoU levels at which one box
 # would count as found if the other were the truth.
-_LEAST_IOU = 0.5
+MIN_IOU = 0.5
 #: The summed support that counts as one half. Saturating keeps the scores below 1.
-_HALF_SUPPORT = 4.0
+HALF_SUPPORT = 4.0
 
 
 @kernel
@@ -26,16 +26,16 @@ def support(
     for position in range(count):  # only earlier boxes are awake, so each pair is met once
         box, score = box_in(tree.corners, tree.base + position), scores[tree.order[position]]
         own[position] = total = np.float64(score)
-        start, stop = search(tree, position, box, ZERO, area_needed(box, _LEAST_IOU, IOU, ZERO))
+        start, stop = search(tree, position, box, ZERO, area_needed(box, MIN_IOU, IOU, ZERO))
         for i in range(start, stop):
             other = tree.found[i]
             iou = overlap(box, box_in(tree.corners, tree.base + other), IOU, ZERO)
-            agreement = max(iou - _LEAST_IOU, 0.0) / (1 - _LEAST_IOU)
+            agreement = max(iou - MIN_IOU, 0.0) / (1 - MIN_IOU)
             total += agreement * own[other]
             sums[other] += agreement * score
         sums[position] = total
         wake(tree, position)
     result = np.empty(count, np.float32)
     for position in range(count):
-        result[tree.order[position]] = sums[position] / (sums[position] + _HALF_SUPPORT)
+        result[tree.order[position]] = sums[position] / (sums[position] + HALF_SUPPORT)
     return result

@@ -8,7 +8,7 @@ from .jit import kernel
 from .overlap import IOU, ZERO, area_needed, box_at, overlap
 from .tree import box_in, build, search, wake_all
 
-_PAA_SPREAD = 0.025  # sigma_t in the PAA paper
+PAA_SIGMA = 0.025  # sigma_t in the PAA paper
 
 
 @kernel
@@ -37,7 +37,7 @@ def vote(
             if iou > np.float32(min_iou):
                 weight = max(np.float64(scores[tree.order[tree.found[i]]]), 0.0)
                 if by_closeness:
-                    weight *= np.exp(-(1.0 - iou) * (1.0 - iou) / _PAA_SPREAD)
+                    weight *= np.exp(-(1.0 - iou) * (1.0 - iou) / PAA_SIGMA)
                 total += weight
                 x1, y1 = x1 + weight * other[0], y1 + weight * other[1]
                 x2, y2 = x2 + weight * other[2], y2 + weight * other[3]

@@ -10,7 +10,8 @@ import functools
 from typing import Iterable
 
 from ..kernels.logit_thresholds import Rule
-from ..options.settings import Fusion, Selection
+from ..options import Selection
+from ..stages.fusion import Fusion
 from .activation import with_scores
 from .delivery import Rows, deliver, upload_all
 from .device import DeviceScan

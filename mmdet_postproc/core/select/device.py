@@ -20,9 +20,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..candidates import MAX_CANDIDATES, log_non_finite_once
-from ..fuse import power_product
+from ..instances import MAX_CANDIDATES, log_non_finite_once
 from ..kernels.logit_thresholds import TINY, Rule
+from ..stages.fusion import power_product
 from .exact import least_passing, passes
 from .joined import as_flat, as_one, chained, joined, level_runs, level_sizes
 from .outputs import BLOCK, Field, Outputs, sigmoid

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..candidates import log_non_finite_once
-from ..fuse import fuse
+from ..instances import log_non_finite_once
 from ..kernels.rank import top_candidates
-from ..options.settings import Fusion, Selection
+from ..options import Selection
+from ..stages.fusion import Fusion
 from .outputs import sigmoid
 from .selected import Selected
 
@@ -45,7 +45,7 @@ def trim(scanned: Selected, selection: Selection, fusion: Fusion) -> np.ndarray:
     places, scores, factors, _ = scanned
     tested = ranked = scores
     if 'fused' in (selection.threshold_on, selection.topk_on):
-        fused = fuse(scores, factors, fusion)
+        fused = fusion.fuse(scores, factors)
         tested = fused if selection.threshold_on == 'fused' else scores
         ranked = fused if selection.topk_on == 'fused' else scores
         if not np.isfinite(fused).all():

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...errors import InputError
-from ..candidates import MAX_CANDIDATES, log_non_finite_once
+from ..instances import MAX_CANDIDATES, log_non_finite_once
 from ..kernels.logit_thresholds import Rule
 from ..kernels.scan import scan_image
 from ..kernels.simd import BFLOAT16, FLOAT16, FLOAT32

@@ -6,8 +6,10 @@ import functools
 
 import numpy as np
 
+from ..config.traits import UNLIMITED
 from ..kernels.logit_thresholds import Rule
-from ..options.settings import UNLIMITED, Fusion, Selection
+from ..options import Selection
+from ..stages.fusion import Fusion
 
 
 @functools.lru_cache(maxsize=256)

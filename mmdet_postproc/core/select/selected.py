@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ..candidates import refuse_count
+from ..instances import refuse_count
 
 
 class Selected(NamedTuple):

@@ -13,8 +13,8 @@ from ...core.select import Field, Outputs, Selected
 from ...stack import MMDET2
 from ..calls import SETTINGS, Call, Parameters
 from ..coders import boxes_by_kernel, decode_boxes
-from ..dialect import BATCH, FINISH, HOOKS, IMAGE, METAS, results
 from ..family import Family, Picks
+from ..hooks import BATCH, FINISH, FINISH_PARAMETERS, HOOKS, IMAGE, METAS
 from ..tensors import each_tensor
 from .priors import Regular, priors_for
 
@@ -28,7 +28,7 @@ def signatures(
     return {
         BATCH: Parameters((*batch.split(), METAS, *SETTINGS)),
         IMAGE: Parameters((*image.split(), *priors_and_meta.split(), *SETTINGS)),
-        FINISH: Parameters(results.FINISH_PARAMETERS),
+        FINISH: Parameters(FINISH_PARAMETERS),
     }
 
 

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...core.candidates import Detections
+from ...core.instances import Instances
 from ...core.select import Field, Outputs, Rows, Selected
 from ...stack import MMDET2
 from ..calls import SETTINGS, Call, Parameters
 from ..coders import boxes_from_cells, decode_boxes, decode_buckets, from_bins
-from ..dialect import BATCH, FINISH, FINISH_MASKS, HOOKS, IMAGE
 from ..family import Picks
+from ..hooks import BATCH, FINISH, FINISH_MASKS, HOOKS, IMAGE
 from .base import Dense, signatures
 from .masks import with_masks
 from .priors import Regular, points_and_strides, priors_for
@@ -284,8 +284,8 @@ class RPN(WithoutFactor):
     def labels(self, selected: Selected) -> np.ndarray:
         return selected.levels.copy()
 
-    def reported(self, kept: Detections) -> Detections:
-        return kept if MMDET2 else kept._replace(labels=np.zeros_like(kept.labels))
+    def reported(self, kept: Instances) -> Instances:
+        return kept if MMDET2 else kept.replace(labels=np.zeros_like(kept.labels))
 
     def completed(self, results: Any, call: Call, image: int) -> Any:
         return results[0] if MMDET2 and call.with_nms else results

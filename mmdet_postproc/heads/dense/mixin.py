@@ -7,14 +7,16 @@ from typing import Any
 from mmdet.models.dense_heads.base_dense_head import BaseDenseHead
 
 from ...stack import MMDET2
-from ..bases import Declarations, Mixing
-from ..dialect import FINISH, FINISH_MASKS
-from ..processor import PostProcessor, hand_over
+from ..bases import Mixing
+from ..declarations import Declarations
+from ..dispatch import plugin_method
+from ..head_options import HeadOptions
+from ..hooks import FINISH, FINISH_MASKS
 from . import families  # noqa: F401  (defining them declares them)
 from .base import Dense
 
 if MMDET2:
-    from ..v2.tta import merge_views
+    from ...views.mmdet2 import merge_dense_views
 
 
 class PostProcMixin(BaseDenseHead, Declarations, metaclass=Mixing):
@@ -24,22 +26,22 @@ class PostProcMixin(BaseDenseHead, Declarations, metaclass=Mixing):
     """
 
     postproc_kind = Dense
-    _bbox_post_process = hand_over(FINISH)
+    _bbox_post_process = plugin_method(FINISH)
 
     if MMDET2:
-        simple_test = hand_over('simple_test')
-        get_bboxes = hand_over('get_bboxes')
-        _get_bboxes_single = hand_over('_get_bboxes_single')
-        onnx_export = hand_over('onnx_export')
+        simple_test = plugin_method('simple_test')
+        get_bboxes = plugin_method('get_bboxes')
+        _get_bboxes_single = plugin_method('_get_bboxes_single')
+        onnx_export = plugin_method('onnx_export')
 
         def aug_test(self, feats: Any, img_metas: Any, rescale: bool = False) -> list[tuple]:
             return self.aug_test_bboxes(feats, img_metas, rescale=rescale)
 
         def aug_test_bboxes(self, feats: Any, img_metas: Any, rescale: bool = False) -> list[tuple]:
-            return merge_views(PostProcessor(self), feats, img_metas, rescale)
+            return merge_dense_views(HeadOptions(self), feats, img_metas, rescale)
 
     else:
-        predict = hand_over('predict')
-        predict_by_feat = hand_over('predict_by_feat')
-        _predict_by_feat_single = hand_over('_predict_by_feat_single')
-        _bbox_mask_post_process = hand_over(FINISH_MASKS)
+        predict = plugin_method('predict')
+        predict_by_feat = plugin_method('predict_by_feat')
+        _predict_by_feat_single = plugin_method('_predict_by_feat_single')
+        _bbox_mask_post_process = plugin_method(FINISH_MASKS)

@@ -11,16 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...core.config.values import is_sequence
 from ...core.kernels.decode import boxes_from_shares
-from ...core.options.per_class import class_lists
-from ...core.options.values import is_sequence
 from ...core.select import Outputs, Selected, upload
+from ...core.stages.order import class_lists
 from ...errors import InputError, OptionError
 from ...stack import MMDET2
 from ..calls import SETTINGS, Call, Parameters
 from ..coders import decode_shares
-from ..dialect import BATCH, IMAGE, METAS
 from ..family import Family, Picks
+from ..hooks import BATCH, IMAGE, METAS
 from ..rows import ABSENT, TOP_K_ONLY, Indices, as_field
 
 _ONE_META = ('img_shape', 'scale_factor') if MMDET2 else ('img_meta',)

@@ -9,9 +9,10 @@ import torch
 from mmdet.models.dense_heads import detr_head
 
 from ...stack import MMDET2
-from ..bases import Declarations, Mixing
+from ..bases import Mixing
+from ..declarations import Declarations
+from ..dispatch import plugin_method
 from ..family import stock_bases
-from ..processor import hand_over
 from .families import Query
 
 
@@ -54,11 +55,11 @@ class PostProcQueryMixin(Declarations, metaclass=Mixing):
         as_stock._load_from_state_dict(*args, **kwargs)
 
     if MMDET2:
-        simple_test = hand_over('simple_test')
-        get_bboxes = hand_over('get_bboxes')
-        _get_bboxes_single = hand_over('_get_bboxes_single')
-        onnx_export = hand_over('onnx_export')
+        simple_test = plugin_method('simple_test')
+        get_bboxes = plugin_method('get_bboxes')
+        _get_bboxes_single = plugin_method('_get_bboxes_single')
+        onnx_export = plugin_method('onnx_export')
     else:
-        predict = hand_over('predict')
-        predict_by_feat = hand_over('predict_by_feat')
-        _predict_by_feat_single = hand_over('_predict_by_feat_single')
+        predict = plugin_method('predict')
+        predict_by_feat = plugin_method('predict_by_feat')
+        _predict_by_feat_single = plugin_method('_predict_by_feat_single')

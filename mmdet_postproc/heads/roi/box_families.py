@@ -14,8 +14,8 @@ from ...core.select import CPU, Outputs, Selected
 from ...stack import MMDET2
 from ..calls import Call, Parameters
 from ..coders import decode_boxes, decode_buckets
-from ..dialect import BATCH, IMAGE, METAS
 from ..family import Family, Picks
+from ..hooks import BATCH, IMAGE, METAS
 from ..rows import ABSENT, TOP_K_ONLY, Indices, as_field
 
 _ONE_IMAGE = ('cls_score', 'bbox_pred')

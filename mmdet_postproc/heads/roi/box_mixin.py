@@ -6,8 +6,9 @@ import functools
 from typing import Any
 
 from ...stack import MMDET2
-from ..bases import Declarations, Mixing
-from ..processor import hand_over
+from ..bases import Mixing
+from ..declarations import Declarations
+from ..dispatch import plugin_method
 from .box_families import Boxes
 
 
@@ -15,11 +16,11 @@ class BoxMixin(Declarations, metaclass=Mixing):
     postproc_kind = Boxes
 
     if MMDET2:
-        get_bboxes = hand_over('get_bboxes')
-        onnx_export = hand_over('onnx_export')
+        get_bboxes = plugin_method('get_bboxes')
+        onnx_export = plugin_method('onnx_export')
     else:
-        predict_by_feat = hand_over('predict_by_feat')
-        _predict_by_feat_single = hand_over('_predict_by_feat_single')
+        predict_by_feat = plugin_method('predict_by_feat')
+        _predict_by_feat_single = plugin_method('_predict_by_feat_single')
 
     #: Set past ``nn.Module``, which would make the parent a child of its own child.
     roi_head: Any

@@ -7,20 +7,23 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from ...core.options import ViewPlan
+from ...core.geometry import Geometry
 from ...errors import OptionError
 from ...stack import MMDET2
-from .. import compatibility
-from ..asking import Request, asking, requests_at
-from ..dialect import PREDICT, results
+from ...views.merge import merge_views
+from ...views.plan import ViewPlan
+from .. import compatibility, overrides
+from ..capture import Capture, capture_candidates, open_captures
 from ..family import Family, Picks
+from ..hooks import PREDICT
 from ..processor import PostProcessor
-from ..tensors import merged_views
+from ..results.installed import results
+from ..tensors import to_instances
 from .box_mixin import last_box_head
 from .sparse import predict_sparse
 
 if not MMDET2:
-    from ..v3.fields import add_empty_fields
+    from ..results.extra_fields import add_empty_fields
 
 
 class RoI(Family):
@@ -52,8 +55,13 @@ class RoI(Family):
         """``simple_test`` on mmdet 2."""
         stock = getattr(self.head.postproc_stock(), PREDICT)
         worker, metas = self.worker(), args[2] if MMDET2 and len(args) > 2 else None
-        with asking([worker] * MMDET2, Request(wants_all=False, metas=metas)):
-            return PostProcessor(worker).must_be_reached(lambda: stock(*args, **kwargs))
+        # mmdeploy 0.x tells the last stage of a cascade no image size.
+        with capture_candidates(
+            [worker] if MMDET2 else [], Capture(all_candidates=False, metas=metas)
+        ):
+            return overrides.predict_and_check(
+                PostProcessor(worker), lambda: stock(*args, **kwargs)
+            )
 
     def predict_bbox(self, *args: Any, **kwargs: Any) -> Any:
         """Only on mmdet 3, whose RoI heads skip the box head if a batch has no proposals."""
@@ -74,13 +82,13 @@ class RoI(Family):
 
 class Grid(RoI):
     heads = ['grid_roi_head.GridRoIHead']
-    decides = changes_afterwards = True
+    decides = refines_detections = True
 
 
 class MaskScoring(RoI):
     heads = ['mask_scoring_roi_head.MaskScoringRoIHead']
     decides = True
-    changes_afterwards = not MMDET2  # there the masks have scores of their own
+    refines_detections = not MMDET2  # there the masks have scores of their own
 
 
 class Sparse(RoI):
@@ -116,9 +124,9 @@ class Trident(RoI):
         plan = self._plan()
         if plan is None:
             return super().predict(*args, **kwargs)
-        if any(request.stages for request in requests_at(self.worker())):
+        if any(capture.stages for capture in open_captures(self.worker())):
             raise OptionError('test-time augmentation needs one branch: set test_branch_idx')
-        with asking([self.worker()], Request(plan.each)):
+        with capture_candidates([self.worker()], Capture(plan.each)):
             return super().predict(*args, **kwargs)
 
     def merge_trident_bboxes(self, *args: Any) -> Any:
@@ -129,13 +137,14 @@ class Trident(RoI):
             dets, labels = args
             if plan is None:
                 return dets, labels
-            found = merged_views([(dets[:, :4], dets[:, 4], labels)], plan.merged)
+            found = merge_views(
+                [to_instances(dets[:, :4], dets[:, 4], labels, Geometry())], plan.merged
+            )
             return results.repacked(found, {}, dets.device)
         (branches,) = args
         if plan is None:
             return branches[0]
         pooled = type(branches[0]).cat(branches)
-        found = merged_views(
-            [(own.bboxes, own.scores, own.labels) for own in branches], plan.merged
-        )
+        views = [to_instances(own.bboxes, own.scores, own.labels, Geometry()) for own in branches]
+        found = merge_views(views, plan.merged, pooled.scores.device)
         return results.repacked(found, dict(results=pooled), pooled.scores.device)

@@ -5,11 +5,12 @@ from __future__ import annotations
 from typing import Any, Callable
 
 from ...stack import MMDET2
-from ..bases import Declarations, Mixing
+from ..bases import Mixing
+from ..declarations import Declarations
 from .families import RoI
 
 if MMDET2:
-    from ..v2.tta import merge_roi_views
+    from ...views.mmdet2 import merge_roi_views
 
 
 def _by_family(name: str) -> Callable[..., Any]:

@@ -11,7 +11,7 @@ import torch
 
 from ...stack import MMDET2
 from .. import compatibility
-from ..processor import PostProcessor
+from ..head_options import HeadOptions
 from .box_mixin import last_box_head
 
 if MMDET2:
@@ -23,7 +23,7 @@ _BOXES = 'detach_proposal_list' if MMDET2 else 'detached_proposals'
 
 
 def predict_sparse(head: Any, hook: str, args: tuple, kwargs: dict[str, Any]) -> Any:
-    exporter, processor = compatibility.exporter(), PostProcessor(last_box_head(head))
+    exporter, processor = compatibility.exporter(), HeadOptions(last_box_head(head))
     if exporter is not None:
         reasons = ['Sparse R-CNN (its RoI head asks no box head for the detections)']
         compatibility.require_exportable(processor, processor.cfg(), exporter, reasons)

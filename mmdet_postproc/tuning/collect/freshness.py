@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...core.candidates import Candidates
-from ...core.pipeline import strongest
+from ...core.instances import Instances
+from ...core.stages.max_candidates import strongest
+from ..refinement import REFINED
 from .store import Store
 
 #: How many of an image's best candidates are compared.
@@ -27,19 +28,19 @@ def batches_to_check(store: Store, batch_size: int) -> Iterator[range]:
         yield store.images_of(number)[start : start + batch_size]
 
 
-def are_alike(stored: Candidates, new: Candidates) -> bool:
+def are_alike(stored: Instances, new: Instances) -> bool:
     """Whether two predictions of one image differ by no more than rounding explains."""
     if (stored.factors is None) != (new.factors is None):
         return False
     return _is_contained(stored, new) and _is_contained(new, stored)
 
 
-def _is_contained(found: Candidates, others: Candidates) -> bool:
-    ours = found.take(strongest(found, _COMPARED))
-    theirs = others.take(strongest(others, 2 * _COMPARED))
+def _is_contained(found: Instances, others: Instances) -> bool:
+    ours = strongest(found, _COMPARED)
+    theirs = strongest(others, 2 * _COMPARED)
     values, other_values = _values(ours), _values(theirs)
     sizes = np.abs(ours.boxes[:, 2:] - ours.boxes[:, :2]).max(1, keepdims=True)
-    is_side = np.arange(values.shape[1]) < (4 if ours.afterwards is None else 8)
+    is_side = np.arange(values.shape[1]) < (8 if REFINED in ours.columns else 4)
     tolerance = np.where(is_side, _PIXEL_TOLERANCE + _SIZE_TOLERANCE * sizes, _SCORE_TOLERANCE)
     is_close = np.isclose(values[:, None], other_values, 0, tolerance[:, None], equal_nan=True)
     is_matched = (is_close.all(2) & (ours.labels[:, None] == theirs.labels)).any(1)
@@ -47,7 +48,7 @@ def _is_contained(found: Candidates, others: Candidates) -> bool:
     return np.count_nonzero(~is_matched) <= max(allowed, min(_MAX_UNMATCHED, len(is_matched) - 1))
 
 
-def _values(found: Candidates) -> np.ndarray:
+def _values(found: Instances) -> np.ndarray:
     """A row for each candidate: first the sides of its boxes, and then its scores."""
-    columns = (found.boxes, found.afterwards, found.scores, found.factors)
+    columns = (found.boxes, found.columns.get(REFINED), found.scores, found.factors)
     return np.column_stack([column for column in columns if column is not None])

@@ -14,8 +14,7 @@ import numpy as np
 import torch
 
 from ... import runtime
-from ...core.options import Options
-from ...core.options.parse import CFG_KEYS
+from ...core.options import CFG_KEYS, Options
 from ...runtime.sites import at
 from ..literal import literal
 from ..score.trials import selects_by_fusion
@@ -41,7 +40,8 @@ def sources_of(
     model.pop('train_cfg', None)
     # The head's own code may read keys that the plugin does not know.
     others = {k: v for k, v in test_cfg.items() if k not in CFG_KEYS}
-    fusion = options.stages.fusion[:2] if selects_by_fusion(options) else None
+    own = options.stages.fusion
+    fusion = (own.name, own.exponents) if selects_by_fusion(options) else None
     common = {
         'checkpoint': _digest(_weights(detector)),
         'model config': '',

@@ -13,15 +13,16 @@ import numpy as np
 from tqdm import tqdm
 
 from ... import runtime
+from ...core.geometry import Geometry
 from ...errors import InputError
 from ...files import drop_partial_files
-from ...heads.asking import changes_afterwards, find_heads
-from ...heads.processor import PostProcessor
+from ...heads.capture import find_heads, refines_detections
+from ...heads.head_options import HeadOptions
 from ...runtime.common import ANY_CLASS, OBJECT
 from ...runtime.names import require_writable
 from ...runtime.ranks import Ranks
 from ...runtime.sites import at
-from .. import afterwards
+from .. import refinement
 from ..work_dir import in_units, require_room
 from .freshness import are_alike, batches_to_check
 from .identity import sources_of
@@ -54,12 +55,12 @@ class Network:
             raise InputError(
                 f'tune needs a {".".join(self.place)} that the detector hands to its head'
             )
-        self._processor = PostProcessor(head)
+        self._processor = HeadOptions(head)
         self.traits = self._processor.traits()
         if self.traits.cfg_defaults and 'max_per_img' not in self.start:
             raise InputError(f'tune needs a max_per_img in {".".join(self.place)} for this head')
-        if changes_afterwards(self._detector):
-            afterwards.require_unmoved(self._processor.options().stages)
+        if refines_detections(self._detector):
+            refinement.require_unmoved(self._processor.options().stages)
         self.has_masks = any(getattr(part, 'with_mask', False) for part in self._detector.modules())
         by_prompt = self._processor.family.takes_classes_from_prompt
         self.class_names = _class_names(
@@ -109,7 +110,7 @@ class Network:
 
         def annotate(index: int, image: Image) -> Image:
             if self._has_padded_sizes:
-                sized = image.candidates._replace(image_size=samples[index].size)
+                sized = image.candidates.with_geometry(Geometry(samples[index].size))
                 image = image._replace(candidates=sized)
             return image.federated(samples[index].verified)
 
@@ -132,8 +133,9 @@ class Network:
             stored, new = store.image(index).candidates, image.candidates
             if not are_alike(stored, new):
                 return False
-            if stored.image_size is not None and new.image_size is not None:
-                has_padded_sizes |= not np.allclose(stored.image_size, new.image_size, atol=0.1)
+            sizes = stored.geometry.original_size, new.geometry.original_size
+            if None not in sizes:
+                has_padded_sizes |= not np.allclose(*sizes, atol=0.1)
         self._has_padded_sizes = has_padded_sizes
         return True
 
@@ -163,7 +165,7 @@ class Network:
     def _predict(self, indices: Sequence[int], ranks: Ranks) -> Iterator[Image]:
         samples, probe, done = self.data.samples, Probe(self._detector), 0
         order = ranks_by_id([sample.coco_id for sample in samples])
-        for results in probe.asked(self.data.predict(self._detector, indices, ranks.device)):
+        for results in probe.captured(self.data.predict(self._detector, indices, ranks.device)):
             batch = indices[done : done + len(results)]
             truths, candidates = [samples[i].truth for i in batch], probe.candidates(results)
             fates = probe.fates(candidates, truths)

@@ -11,14 +11,20 @@ import torch
 
 from ... import runtime
 from ...core import pipeline
-from ...core.candidates import Candidates
-from ...core.options import values
-from ...core.options.settings import UNLIMITED
+from ...core.config import values
+from ...core.config.traits import UNLIMITED
+from ...core.instances import Instances
 from ...errors import InputError
-from ...heads.asking import Answer, Request, asking, changes_afterwards, find_heads
-from ...heads.processor import PostProcessor
+from ...heads.capture import (
+    Capture,
+    CapturedImage,
+    capture_candidates,
+    find_heads,
+    refines_detections,
+)
+from ...heads.head_options import HeadOptions
 from ...runtime.common import OBJECT, Truth
-from .. import afterwards
+from .. import refinement
 from ..score.coco_rules import MATCH_IOU
 from ..score.kernels import covered
 from ..score.trials import changed
@@ -35,50 +41,50 @@ class Probe:
     """Keeps what a detector's head said of the latest batch, so that it can select again."""
 
     def __init__(self, detector: Any) -> None:
-        self._heads, self._request = find_heads(detector), Request()
-        self._stages = afterwards.EVERY_CANDIDATE if changes_afterwards(detector) else None
+        self._heads, self._capture = find_heads(detector), Capture()
+        self._stages = refinement.EVERY_CANDIDATE if refines_detections(detector) else None
 
-    def asked(self, batches: Iterator[Any]) -> Iterator[Any]:
-        """The detector's results, with a request open while it makes each batch."""
+    def captured(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """The detector's results, with a capture open while it makes each batch."""
         while True:
-            with asking(self._heads, Request(self._stages)) as self._request:
+            with capture_candidates(self._heads, Capture(self._stages)) as self._capture:
                 results = next(batches, None)
             if results is None:
                 return
             yield results
 
-    def candidates(self, results: Sequence[runtime.Prediction]) -> list[Candidates]:
+    def candidates(self, results: Sequence[runtime.Prediction]) -> list[Instances]:
         """Those of the latest batch, if the detector's results follow from them."""
-        answers, name = self._request.answers, type(self._heads[0]).__name__
-        if len(answers) != len(results):
+        images, name = self._capture.images, type(self._heads[0]).__name__
+        if len(images) != len(results):
             raise InputError(
-                f'{name} ran the plugin {len(answers)} times for {len(results)} images. tune needs '
+                f'{name} ran the plugin {len(images)} times for {len(results)} images. tune needs '
                 'once for each: no test-time augmentation, and no post-processing that bypasses it'
             )
-        if any(answer.candidates.boxes.shape[1] != 4 for answer in answers):
+        if any(image.candidates.boxes.shape[1] != 4 for image in images):
             raise InputError(f'tune scores upright boxes only, and {name} predicts others')
         batch = []
-        for answer, result in zip(answers, results):
-            found, own = _in_original_pixels(answer), answer.options.stages
+        for image, result in zip(images, results):
+            found, own = _in_original_pixels(image), image.options.stages
             if self._stages is None:
-                _require_replayed(answer, result, name)
+                _require_replayed(image, result, name)
             else:
                 passed = pipeline.run(found, dataclasses.replace(self._stages, fusion=own.fusion))
-                found = afterwards.with_outcome(found, passed, result)
+                found = refinement.with_refined(found, passed, result)
             batch.append(found)
         return batch
 
-    def fates(self, batch: Sequence[Candidates], truths: Sequence[Truth]) -> list[np.ndarray]:
+    def fates(self, batch: Sequence[Instances], truths: Sequence[Truth]) -> list[np.ndarray]:
         """How far the best box for each annotation of the latest batch got."""
         fates = [np.full(len(truth.labels), UNSEEN) for truth in truths]
 
-        def mark(candidates: Sequence[Candidates], stage: int) -> bool:
+        def mark(candidates: Sequence[Instances], stage: int) -> bool:
             for own, found, truth in zip(fates, candidates, truths):
                 near = covered(found.boxes, found.labels, truth.boxes, truth.labels, MATCH_IOU)
                 own[(own == UNSEEN) & (near | (truth.kinds != OBJECT))] = stage
             return any(UNSEEN in own for own in fates)
 
-        head, selection = self._request.answered_by, self._request.answers[0].options.selection
+        head, selection = self._capture.head, self._capture.images[0].options.selection
         limited = selection.nms_pre != UNLIMITED
         looser: dict[str, Any] = dict(
             nms_pre=max(_LEAST_TOP_K, _WIDER_BY * selection.nms_pre * limited)
@@ -89,12 +95,12 @@ class Probe:
         if missing and selection.score_thr > 0:
             looser['score_thr'] = selection.score_thr / _LOWER_BY
             if selection.factor_thr:
-                key = str(PostProcessor(head).traits().factor_thr_key)
+                key = str(HeadOptions(head).traits().factor_thr_key)
                 looser[key] = selection.factor_thr / _LOWER_BY
             mark(self._select_again(head, looser), BELOW_THRESHOLD)
         return fates
 
-    def _select_again(self, head: Any, looser: dict[str, Any]) -> list[Candidates]:
+    def _select_again(self, head: Any, looser: dict[str, Any]) -> list[Instances]:
         """Through ``test_cfg``, because a user's override may not take a ``cfg``."""
         own = head.test_cfg
         usual = dict(own)
@@ -109,19 +115,19 @@ class Probe:
         own.clear()  # in place, since an RoI head's calls bring this very dict
         own.update({**cheap, **looser, 'max_per_img': 1})
         try:
-            with torch.no_grad(), asking([head], Request()) as again:
-                for replay in self._request.replays:
+            with torch.no_grad(), capture_candidates([head], Capture()) as again:
+                for replay in self._capture.replays:
                     replay()
         finally:
             own.clear()
             own.update(usual)
-        return list(map(_in_original_pixels, again.answers))
+        return list(map(_in_original_pixels, again.images))
 
 
-def _require_replayed(answer: Answer, result: runtime.Prediction, head: str) -> None:
-    replayed = pipeline.run(answer.candidates, answer.options.stages)
-    ours = _table(replayed.boxes / _scale(answer), replayed.scores, replayed.labels)
-    theirs, slack = _table(*result), 0 if answer.unscaled is None else 1e-5
+def _require_replayed(image: CapturedImage, result: runtime.Prediction, head: str) -> None:
+    replayed = pipeline.run(image.candidates, image.options.stages).in_original_image()
+    ours, theirs = _table(replayed.boxes, replayed.scores, replayed.labels), _table(*result)
+    slack = 0 if image.candidates.geometry.is_original else 1e-5
     if ours.shape != theirs.shape or not np.allclose(ours, theirs, slack, slack):
         raise InputError(
             f'the detector changes the detections of {head} after the plugin has made them, so '
@@ -130,24 +136,17 @@ def _require_replayed(answer: Answer, result: runtime.Prediction, head: str) -> 
         )
 
 
-def _scale(answer: Answer) -> np.ndarray:
-    """From the original image's pixels to those in which the head worked."""
-    scale = np.ones(2) if answer.unscaled is None else answer.unscaled['scale_factor']
-    return np.resize(np.asarray(scale, np.float32), 4)
-
-
-def _in_original_pixels(answer: Answer) -> Candidates:
+def _in_original_pixels(image: CapturedImage) -> Instances:
     """A detector with masks rescales its boxes last. That changes no overlap, but every size."""
-    found, stages = answer.candidates, answer.options.stages
-    if answer.unscaled is None:
-        return found
-    if stages.min_bbox_size or (stages.suppression and stages.suppression.params.get('offset')):
+    found, stages = image.candidates, image.options.stages
+    depends_on_size = stages.box_filter.min_size > 0
+    depends_on_size |= stages.method is not None and bool(stages.method.params.get('offset'))
+    if depends_on_size and not found.geometry.is_original:
         raise InputError(
             'this detector applies min_bbox_size and nms.offset before it rescales its boxes, '
             'which tune cannot follow: leave them at 0'
         )
-    size = None if found.image_size is None else found.image_size / _scale(answer)[:2]
-    return found._replace(boxes=found.boxes / _scale(answer), image_size=size)
+    return found.in_original_image()
 
 
 def _table(boxes: np.ndarray, scores: np.ndarray, labels: np.ndarray) -> np.ndarray:

@@ -8,8 +8,8 @@ import numpy as np
 
 from ... import coco_files
 from ...coco_files.gaps import require_small_gap
-from ...core.candidates import Candidates
-from ...core.options import HeadTraits
+from ...core.config.traits import HeadTraits
+from ...core.instances import Instances
 from ...runtime.annotations import rows_by_image, truth_by_image
 from ..score.coco_rules import LVIS_RULES, MATCH_IOU, CocoRules
 from ..score.kernels import covered
@@ -19,12 +19,12 @@ from .shards import SELECTED, UNSEEN, Image, Shards, first_equal, ranks_by_id
 
 def candidates_by_image(
     results: coco_files.Results, images: int, classes: int
-) -> Iterator[tuple[np.ndarray, Candidates]]:
+) -> Iterator[tuple[np.ndarray, Instances]]:
     """Each image's rows of the first ``classes`` categories, and those rows as candidates."""
-    whole = Candidates(results.corners(), results.scores.astype(np.float32), results.categories)
+    whole = Instances(results.corners(), results.scores.astype(np.float32), results.categories)
     for rows in rows_by_image(results.images, images):
         rows = rows[results.categories[rows] < classes]
-        yield rows, whole.take(rows)
+        yield rows, whole[rows]
 
 
 def shards_of(
@@ -50,7 +50,7 @@ def trials_of(
     """Images with the same detections and the same annotations count as copies of one."""
     shards = shards_of(results, truth, kept)
     contents = (
-        [array.tobytes() for array in (*image.candidates[:3], *image.truth)]
+        [array.tobytes() for array in (*image.candidates.columns.values(), *image.truth)]
         for shard in shards
         for image in shard.images()
     )

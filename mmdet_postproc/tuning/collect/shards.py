@@ -7,9 +7,9 @@ from typing import Callable, NamedTuple
 
 import numpy as np
 
-from ...core.candidates import Candidates
-from ...core.pipeline import strongest
-from ...runtime.common import Truth
+from ...core.instances import Instances
+from ...core.stages.max_candidates import strongest
+from ...runtime.common import ANY_CLASS, Truth
 
 #: What the selection did to an object's best box: none was seen, ``score_thr`` or ``nms_pre`` cut
 #: it, or it is among the candidates.
@@ -31,7 +31,7 @@ class Manifest(NamedTuple):
 
 
 class Image(NamedTuple):
-    candidates: Candidates
+    candidates: Instances
     truth: Truth
     fates: np.ndarray  # for each annotation, UNSEEN to SELECTED
     #: Equal scores in different images rank by this, as COCO's evaluation ranks them by image id.
@@ -39,7 +39,7 @@ class Image(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return sum(field.nbytes for field in (*self.candidates, *self.truth) if field is not None)
+        return sum(field.nbytes for field in (*self.candidates.columns.values(), *self.truth))
 
     def federated(self, verified: np.ndarray | None) -> Image:
         """See ``Truth.federated``. None changes nothing."""
@@ -49,17 +49,19 @@ class Image(NamedTuple):
         fates = np.pad(self.fates, (0, len(truth.labels) - len(self.fates)))
         return self._replace(truth=truth, fates=fates)
 
-    def without(self, classes: np.ndarray) -> Image:
-        """Without the annotations of these classes."""
-        rows = ~np.isin(self.truth.labels, classes)
-        return self._replace(truth=Truth._make(f[rows] for f in self.truth), fates=self.fates[rows])
+    def relabelled(self, table: np.ndarray) -> Image:
+        """With each annotation's label replaced by its entry in ``table``. -1 drops it."""
+        has_class = self.truth.labels != ANY_CLASS
+        labels = np.where(has_class, table[self.truth.labels], ANY_CLASS)
+        rows, truth = ~has_class | (labels >= 0), self.truth._replace(labels=labels)
+        return self._replace(truth=Truth._make(f[rows] for f in truth), fates=self.fates[rows])
 
 
 class Shard(NamedTuple):
     """Consecutive images."""
 
     first: int
-    candidates: list[Candidates]
+    candidates: list[Instances]
     truth: Truth
     truth_starts: np.ndarray  # where each image's annotations start, and the last one's end
     fates: np.ndarray
@@ -104,9 +106,7 @@ class Shards:
 
         def read(number: int) -> Shard:
             shard = self.shard(number)
-            return shard._replace(
-                candidates=[each.take(strongest(each, count)) for each in shard.candidates]
-            )
+            return shard._replace(candidates=[strongest(each, count) for each in shard.candidates])
 
         return Shards(self.manifest, read)
 

@@ -12,14 +12,21 @@ from typing import Any
 
 import numpy as np
 
-from ...core.candidates import Candidates, as_array
+from ...core.geometry import Geometry
+from ...core.instances import Instances, as_array, concatenate
 from ...errors import InputError
 from ...files import atomic_write
 from ...runtime.common import ANY_CLASS, DIFFICULT, OBJECT, Truth
+from ..refinement import REFINED
 from .shards import SELECTED, UNSEEN, Image, Manifest, Shard, Shards
 
 VERSION = 1
 _MANIFEST = 'manifest.json'
+#: The array in which each column of the candidates is stored.
+_COLUMNS = {
+    **{name: name for name in ('boxes', 'scores', 'labels', 'factors')},
+    REFINED: 'afterwards',
+}
 
 
 class Store(Shards):
@@ -70,11 +77,11 @@ class Store(Shards):
             truth_counts=np.diff(truth_starts),
             reach=fates,
         )
-        for name in ('boxes', 'scores', 'labels', 'factors', 'afterwards'):
-            parts = [getattr(found, name) for found in candidates]
-            if parts[0] is not None:
-                arrays[name] = np.concatenate(parts)
-        sizes = [found.image_size for found in candidates if found.image_size is not None]
+        columns = concatenate(candidates).columns
+        arrays.update(
+            (stored, columns[name]) for name, stored in _COLUMNS.items() if name in columns
+        )
+        sizes = [f.geometry.image_size for f in candidates if f.geometry.original_size is not None]
         if len(sizes) == len(candidates):
             arrays['image_sizes'] = np.stack(sizes)
         arrays.update((f'truth_{name}', field) for name, field in truth._asdict().items())
@@ -126,13 +133,14 @@ class Store(Shards):
             raise ValueError('it was written for another manifest or another place')
         bounds, truth_starts = starts('counts'), starts('truth_counts')
         count, annotations = bounds[-1], truth_starts[-1]
-        fields = [
+        whole = Instances(
             take('boxes', np.float32, count, 4),
             take('scores', np.float32, count),
             take('labels', np.int64, count, within=(0, last_class)),
-        ]
-        if take('has_factors', np.bool_, 1)[0]:
-            fields.append(take('factors', np.float32, count))
+            take('factors', np.float32, count) if take('has_factors', np.bool_, 1)[0] else None,
+        )
+        if _COLUMNS[REFINED] in arrays:
+            whole = whole.replace(**{REFINED: take(_COLUMNS[REFINED], np.float32, count, 5)})
         truth = Truth(
             take('truth_boxes', np.float64, annotations, 4),
             take('truth_labels', np.int64, annotations, within=(ANY_CLASS, last_class)),
@@ -140,13 +148,12 @@ class Store(Shards):
         )
         if ((truth.labels == ANY_CLASS) & (truth.kinds == OBJECT)).any():
             raise ValueError('an object has no class')
-        found = [Candidates(*(f[a:b] for f in fields)) for a, b in zip(bounds, bounds[1:])]
-        if 'afterwards' in arrays:
-            parts = np.split(take('afterwards', np.float32, count, 5), bounds[1:-1])
-            found = [each._replace(afterwards=part) for each, part in zip(found, parts)]
+        found = [whole[start:stop] for start, stop in zip(bounds, bounds[1:])]
         if 'image_sizes' in arrays:
             sizes = take('image_sizes', np.float32, len(images), 2, within=(0, np.inf))
-            found = [each._replace(image_size=size) for each, size in zip(found, sizes)]
+            found = [
+                own.with_geometry(Geometry((w, h))) for own, (w, h) in zip(found, sizes.tolist())
+            ]
         return Shard(
             images.start,
             found,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...core.options.per_class import class_lists
+from ...core.stages.order import class_lists
 from ..literal import Labelled, literal
 from ..score.trials import Setting, changed
 

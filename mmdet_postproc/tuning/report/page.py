@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ...calibration import Reliability
-from ...coco_map import import_extra
-from ...core.options.settings import UNLIMITED
+from ...core.config.traits import UNLIMITED
+from ...extras import import_extra
+from ..calibration import Reliability
 from ..literal import literal
 from ..score.kernels import OBJECTS
 from ..score.objectives import F1, POOLED, MeanAP, precision, recall

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...runtime.common import OBJECT
-from .. import afterwards
+from .. import refinement
 from ..collect.shards import Image, Shard
 from ..score.trials import Setting, Trials
 from ..search.result import Choice
@@ -62,14 +62,16 @@ def pictures(trials: Trials, choice: Choice, paths: Sequence[str]) -> list[Pictu
 
 
 def _panel(trials: Trials, image: Image, setting: Setting) -> Panel:
-    found, truth = afterwards.run(image.candidates, trials.stages(setting)), image.truth
+    found, truth = refinement.run(image.candidates, trials.stages(setting)), image.truth
     outcome, is_found = trials.match(Shard.of(0, [image]), [found])
     names, missed = trials.class_names, ~is_found & (truth.kinds == OBJECT)
     boxes = [
         Box('missed', names[label], *box)
         for box, label in zip(truth.boxes[missed].tolist(), truth.labels[missed])
     ]
-    for (x1, y1, x2, y2), score, label, iou in zip(found.boxes.tolist(), *found[1:3], outcome.ious):
+    for (x1, y1, x2, y2), score, label, iou in zip(
+        found.boxes.tolist(), found.scores, found.labels, outcome.ious
+    ):
         if iou >= 0:
             kind = 'found' if iou > 0 else 'wrong'
             boxes.append(Box(kind, f'{names[label]} {score:.2f}', x1, y1, x2 - x1, y2 - y1))

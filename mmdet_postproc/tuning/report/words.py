@@ -6,14 +6,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ...core.options import Stages, Suppression
-from ...core.options.settings import UNLIMITED
+from ...core.config.describe import first_classes
+from ...core.stages.order import Stages
 from ..score.objectives import F1, POOLED, f1, ratio
 from ..score.trials import Trials
 from ..search.result import USUAL_THRESHOLD, Choice, Promise, Result, Step
-
-_MOST_NAMED = 6
-_METHODS = dict(nms='NMS', soft_nms='Soft-NMS', matrix_nms='Matrix NMS', wbf='WBF')
 
 
 def outline(result: Result) -> Iterator[tuple[str, list[str]]]:
@@ -86,12 +83,12 @@ def _promises(promises: Sequence[Promise]) -> Iterator[str]:
     open_ = sorted((each for each in promises if not each.is_made), key=lambda p: -p.objects)
     if made:
         targets = [f'{each.target:g} for {_whom(each)}' for each in made]
-        yield f'Promised on new images: a precision of at least {_some(targets)}.'
+        yield f'Promised on new images: a precision of at least {first_classes(targets)}.'
     if open_:
         targets = [f'{p.target:g} for {_whom(p)} (only {p.assured:.2f} is sure)' for p in open_]
         yield (
-            f'Cannot promise a precision of {_some(targets)}: the data is too small, or the '
-            'detector does not reach it. The surest threshold is used instead. More labelled '
+            f'Cannot promise a precision of {first_classes(targets)}: the data is too small, or '
+            'the detector does not reach it. The surest threshold is used instead. More labelled '
             'images narrow the margin.'
         )
 
@@ -100,59 +97,13 @@ def _whom(promise: Promise) -> str:
     return 'all classes together' if promise.class_name is None else promise.class_name
 
 
-def _some(items: Sequence[str]) -> str:
-    rest = len(items) - _MOST_NAMED
-    return ', '.join(items[:_MOST_NAMED]) + f' and {rest} more classes' * (rest > 0)
-
-
 def _settings(trials: Trials, before: Stages, after: Stages, verb: str = 'Chosen') -> str:
     """The stages that differ."""
-    old, new = (dict(_stages(trials, stages)) for stages in (before, after))
+    commonest_first = np.argsort(-trials.objects(), kind='stable').tolist()
+    names = {n: trials.class_names[n] for n in commonest_first if trials.reported_labels[n] == n}
+    old, new = (
+        {key: phrase for stage in stages for key, phrase in stage.summary(names).items()}
+        for stages in (before, after)
+    )
     parts = [new.get(key, f'no {key}') for key in {**new, **old} if old.get(key) != new.get(key)]
     return f'{verb}: {"; ".join(parts) or "no change"}.'
-
-
-def _stages(trials: Trials, stages: Stages) -> Iterator[tuple[str, str]]:
-    if stages.max_candidates != UNLIMITED:
-        yield 'max_candidates', f'only the best {stages.max_candidates:,} candidates of an image'
-    if stages.fusion.exponents is not None:
-        a, b = stages.fusion.exponents
-        yield 'fusion', f'scores from cls^{a:g}' + f' * factor^{b:g}' * (b != 0)
-    if stages.consensus:
-        yield 'consensus', f'consensus {stages.consensus:g}, which favours boxes that many agree on'
-    if stages.suppression is not None:
-        yield 'suppression', _method(stages.suppression)
-    if stages.voting is not None:
-        method, iou = stages.voting
-        yield 'voting', 'PAA box voting' if method == 'paa' else f'box voting from IoU {iou:g}'
-    if stages.box_correction is not None:
-        most = abs(stages.box_correction).max()
-        yield 'box_correction', f'sides of boxes moved by up to {most:.1%}, to fit your labels'
-    if stages.calibration is not None:
-        yield 'calibration', f'a calibration of {len(stages.calibration.old) - 2} points'
-    conf_thr, caps, _ = stages.limits
-    if np.isfinite(conf_thr).any():
-        yield 'conf_thr', f'keep scores from {_by_class(trials, conf_thr)}'
-    if len(caps):
-        yield 'max_per_class', f'boxes an image at most {_by_class(trials, caps)}'
-
-
-def _method(method: Suppression) -> str:
-    name, params = _METHODS.get(method.type, method.type), method.params
-    if method.type == 'soft_nms':
-        name = f'{params["method"]} {name}'.replace('gaussian', 'Gaussian')
-    floor = f', down to a score of {params["min_score"]:g}' if method.decays else ''
-    if method.type == 'matrix_nms' or params.get('method') == 'gaussian':
-        return f'{name} with sigma {params["sigma"]:g}{floor}'
-    ious = np.ravel(params.get('iou_threshold', ()))
-    return (f'{name} at IoU {ious[0]:g}' if len(ious) == 1 else name) + floor
-
-
-def _by_class(trials: Trials, table: np.ndarray) -> str:
-    """The commonest classes first."""
-    if len(set(table.tolist())) == 1:
-        return f'{table[0]:.4g}'
-    labels = np.argsort(-trials.objects(), kind='stable')
-    labels = labels[~np.isin(labels, trials.switched_off)]
-    limited = labels[np.isfinite(table[labels]) & (table[labels] != UNLIMITED)]
-    return _some([f'{table[label]:.4g} for {trials.class_names[label]}' for label in limited])

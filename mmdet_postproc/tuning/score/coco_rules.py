@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...coco_map import LVIS_MAX_DETECTIONS
 from ...errors import InputError
 
 #: The IoU from which a detection has found an object, except for mAP.
@@ -54,4 +53,4 @@ class CocoRules(NamedTuple):
 
 
 #: For federated labels.
-LVIS_RULES = CocoRules(CocoRules().ious, *[LVIS_MAX_DETECTIONS] * 3)
+LVIS_RULES = CocoRules(max_boxes=300, max_boxes_ap50=300, max_per_image=300)

@@ -10,13 +10,17 @@ from typing import Any, Callable, Dict, NamedTuple
 import numpy as np
 
 from ...core import pipeline
-from ...core.candidates import Candidates, Detections
-from ...core.options import HeadTraits, Options, Stages, parse, values
-from ...core.options.settings import UNLIMITED, Fusion
+from ...core.config import values
+from ...core.config.traits import UNLIMITED, HeadTraits
+from ...core.instances import Instances
+from ...core.options import Options, parse
+from ...core.stages.fusion import Fusion
+from ...core.stages.order import Stages
 from ...errors import InputError
 from ...runtime.common import CROWD, DIFFICULT, OBJECT
-from .. import afterwards
+from .. import refinement
 from ..collect.shards import Shard, Shards
+from ..refinement import REFINED
 from . import kernels
 from .coco_rules import MATCH_IOU, CocoRules
 from .kernels import OBJECTS
@@ -48,11 +52,6 @@ def selects_by_fusion(options: Options) -> bool:
     selection = options.selection
     ranks = selection.topk_on == 'fused' and selection.nms_pre != UNLIMITED
     return ranks or selection.threshold_on == 'fused'
-
-
-def switched_off(options: Options) -> np.ndarray:
-    """The labels of the classes that ``max_per_class`` lets no detection of through."""
-    return np.flatnonzero(options.stages.limits.max_per_class == 0)
 
 
 class Outcome(NamedTuple):
@@ -104,9 +103,11 @@ class Trials:
         has_factor = store.shard(0).candidates[0].factors is not None
         self.traits = traits._replace(has_factor=has_factor, num_classes=self.classes)
         self.options = parse(self.start, self.traits)
-        #: The classes that the config never reports. Their objects do not count.
-        self.switched_off = off = switched_off(self.options)
-        self.store = store = store.mapped(lambda _, own: own.without(off)) if len(off) else store
+        #: The label under which the config reports each class. Objects of -1 do not count.
+        self.reported_labels = table = self.options.stages.reported_labels(self.classes)
+        if (table != np.arange(self.classes)).any():
+            store = store.mapped(lambda _, image: image.relabelled(table))
+        self.store = store
         parts, candidates = [], 0
         #: Without them, it cannot be told where the border stops a corrected box.
         self.has_image_sizes = True
@@ -117,8 +118,8 @@ class Trials:
             images = shard.first + _owners(shard.truth_starts)
             parts.append((images[is_object], shard.truth.labels[is_object], shard.order))
             candidates += sum(len(found.scores) for found in shard.candidates)
-            self.has_image_sizes &= all(found.image_size is not None for found in shard.candidates)
-            later = [found.afterwards for found in shard.candidates if found.afterwards is not None]
+            self.has_image_sizes &= all(found.geometry.original_size for found in shard.candidates)
+            later = [own.columns[REFINED] for own in shard.candidates if REFINED in own.columns]
             self.is_rescored |= any((each[:, 4] != 1).any() for each in later)
         #: The head's later layers have seen each candidate's box, and would have to see a new one.
         self.has_later_layers = bool(later)
@@ -128,7 +129,7 @@ class Trials:
 
         #: What the search's settings start from: no ``conf_thr``, and no more candidates than help.
         self.base = changed(self.start, conf_thr=None)
-        self._narrow = self.options.stages.max_candidates
+        self._narrow = _max_candidates(self.options.stages)
         enough = self._enough_candidates()
         if self._narrow == UNLIMITED and self.mean_candidates > _FAR_MORE * enough and not finished:
             self._narrow, self.base = enough, changed(self.base, max_candidates=enough)
@@ -154,9 +155,13 @@ class Trials:
         options, own = parse(setting, self.traits), self.options
         refuses = selects_by_fusion(own) and options.stages.fusion != own.stages.fusion
         if refuses or options.selection != own.selection:
-            values.refuse('test_cfg', setting, 'it selects other candidates than the store holds')
+            values.refuse(
+                'test_cfg',
+                setting,
+                'score_thr, nms_pre or the fusion that they test differs from the stored run',
+            )
         if self.has_later_layers:
-            afterwards.require_unmoved(options.stages)
+            refinement.require_unmoved(options.stages)
         if options.stages.box_correction is not None and not self.has_image_sizes:
             raise InputError(f'tune cannot follow box_correction: {NO_IMAGE_SIZES}')
         return options.stages
@@ -171,14 +176,14 @@ class Trials:
 
     def shards(self, *stages: Stages) -> Shards:
         """The store, or a smaller one that gives the same detections under these stages."""
-        is_narrow = all(each.max_candidates <= self._narrow for each in stages)
+        is_narrow = all(_max_candidates(each) <= self._narrow for each in stages)
         return self._narrowed if is_narrow else self.store
 
-    def detections(self, setting: Mapping[str, Any]) -> Iterator[Detections]:
+    def detections(self, setting: Mapping[str, Any]) -> Iterator[Instances]:
         """What a real run with this ``test_cfg`` detects, image by image."""
         stages = self.stages(setting)
         for shard in self.store:
-            yield from (afterwards.run(found, stages, True) for found in shard.candidates)
+            yield from (refinement.run(found, stages, True) for found in shard.candidates)
 
     def outcome(self, setting: Setting, coco: bool = False) -> Outcome:
         return self.outcome_by_fold([setting], np.zeros(self.images, np.int64), coco)
@@ -190,7 +195,7 @@ class Trials:
         stages, parts = [self.stages(setting) for setting in settings], []
         for shard in self.shards(*stages):
             own = zip(shard.candidates, folds[shard.first : shard.first + len(shard.order)])
-            found = [afterwards.run(candidates, stages[fold], coco) for candidates, fold in own]
+            found = [refinement.run(candidates, stages[fold], coco) for candidates, fold in own]
             parts.append(self.match(shard, found, coco)[0])
         self.after_pass()
         return Outcome.joined(parts)
@@ -198,19 +203,19 @@ class Trials:
     def outcomes(self, settings: Sequence[Setting], coco: bool = False) -> list[Outcome]:
         """Those of settings that differ only from suppression on. The stages before run once."""
         stages = [self.stages(setting) for setting in settings]
-        later = [replace(each, fusion=Fusion(), consensus=0.0) for each in stages]
+        later = [replace(each, fusion=Fusion(), consensus=None) for each in stages]
         parts: list[list[Outcome]] = [[] for _ in settings]
         for shard in self.shards(*stages):
-            ready = [_before_suppression(found, stages[0]) for found in shard.candidates]
+            ready = [pipeline.run(found, stages[0], with_nms=False) for found in shard.candidates]
             for own, each in zip(parts, later):
-                kept = [afterwards.run(found, each, coco) for found in ready]
+                kept = [refinement.run(found, each, coco) for found in ready]
                 own.append(self.match(shard, kept, coco)[0])
         for _ in settings:
             self.after_pass()
         return list(map(Outcome.joined, parts))
 
     def match(
-        self, shard: Shard, found: Sequence[Detections], coco: bool = False
+        self, shard: Shard, found: Sequence[Instances], coco: bool = False
     ) -> tuple[Outcome, np.ndarray]:
         """The outcome, and which annotations were found at ``MATCH_IOU``.
 
@@ -218,8 +223,11 @@ class Trials:
         object is a crowd.
         """
         if coco and self.rules.max_per_image is not None:
-            found = [Detections._make(f[: self.rules.max_per_image] for f in own) for own in found]
-        boxes, scores, labels, _ = map(np.concatenate, zip(*found))
+            best = (own[: self.rules.max_per_image] for own in found)
+            # lvis-api also leaves out boxes without area.
+            found = [own[(own.boxes[:, 2:] != own.boxes[:, :2]).all(1)] for own in best]
+        columns = zip(*((own.boxes, own.scores, own.labels) for own in found))
+        boxes, scores, labels = map(np.concatenate, columns)
         starts = np.cumsum([0, *(len(detections.scores) for detections in found)], dtype=np.int64)
         truth, levels = shard.truth, np.array([MATCH_IOU])
         if coco:
@@ -259,10 +267,8 @@ class Trials:
         return counts
 
 
-def _before_suppression(found: Candidates, stages: Stages) -> Candidates:
-    boxes, scores, labels, rows = pipeline.run(found, stages, with_nms=False)
-    later = None if found.afterwards is None else found.afterwards[rows]
-    return Candidates(boxes, scores, labels, afterwards=later, image_size=found.image_size)
+def _max_candidates(stages: Stages) -> int:
+    return UNLIMITED if stages.max_candidates is None else stages.max_candidates.count
 
 
 def _owners(starts: np.ndarray) -> np.ndarray:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from ... import calibration
-from ...core.options.values import refuse
+from ...core.config.values import refuse
+from .. import calibration
 from ..plan import Plan
 from ..score.objectives import F1
 from ..score.trials import Outcome, Setting, Trials, changed
@@ -58,7 +58,7 @@ def calibrated(trials: Trials, folds: Folds, fits: Fits) -> Fits:
 
 
 def _with_map(trials: Trials, setting: Setting, points: list[tuple[float, float]]) -> Setting:
-    old = trials.stages(setting).uncalibrated_limits.conf_thr
+    old = trials.stages(setting).limit_tables.conf_thr
     new = calibration.ScoreMap(points)(old.clip(0)).astype(np.float64).round(5).tolist()
     conf_thr = None if np.isinf(old).all() else new if len(new) > 1 else new[0]
     return changed(setting, calibration=points or None, conf_thr=conf_thr)

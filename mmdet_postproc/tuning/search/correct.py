@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...core import pipeline
-from ...core.correct import MOST_SHARE, extents
+from ...core.stages.box_correction import MAX_OFFSET_FRACTION, side_lengths
 from ...runtime.common import OBJECT
 from ..score.coco_rules import MATCH_IOU
 from ..score.kernels import first_cover
@@ -48,7 +48,7 @@ def _offsets(trials: Trials, setting: Setting) -> _Offsets:
             is_found = (rows >= 0) & (truth.kinds == OBJECT)
             boxes, wanted = found.boxes[rows[is_found]], truth.boxes[is_found]
             wanted[:, 2:] += wanted[:, :2]
-            shares = (wanted - boxes) / extents(boxes)
+            shares = (wanted - boxes) / side_lengths(boxes)
             parts.append((np.full(len(boxes), index), truth.labels[is_found], shares))
     trials.after_pass()
     return _Offsets._make(map(np.concatenate, zip(*parts)))
@@ -57,7 +57,7 @@ def _offsets(trials: Trials, setting: Setting) -> _Offsets:
 def _by_class(labels: np.ndarray, shares: np.ndarray, classes: int) -> list[tuple[float, ...]]:
     common = _blended(shares, np.zeros(4))
     table = np.array([_blended(shares[labels == label], common) for label in range(classes)])
-    table = table.clip(-MOST_SHARE, MOST_SHARE).round(3) + 0.0  # no -0.0
+    table = table.clip(-MAX_OFFSET_FRACTION, MAX_OFFSET_FRACTION).round(3) + 0.0  # no -0.0
     return list(map(tuple, table.tolist()))
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ...core.options import values
+from ...core.config import values
 from ..plan import Plan
 from ..score.objectives import ByCounts, pooled
 from ..score.trials import Setting, Trials, changed
@@ -74,7 +74,7 @@ def _covering_thresholds(trials: Trials) -> tuple[float, ...]:
 
 def keeps_method(trials: Trials) -> bool:
     """Whether the starting config's suppression has an IoU threshold for the grid to vary."""
-    method = trials.options.stages.suppression
+    method = trials.options.stages.method
     if method is None or 'iou_threshold' not in method.params:
         return False
     return not (method.type == 'soft_nms' and method.params['method'] == 'gaussian')

@@ -55,9 +55,9 @@ def _data(result: Result, folds: Folds) -> Iterator[str]:
             f'Only {seen:,} of the {objects:,} objects have a candidate of their class, so these '
             'figures mean little. Check that the checkpoint, images and labels belong together.'
         )
-    if len(trials.switched_off):
-        names = listed([trials.class_names[label] for label in trials.switched_off])
-        yield f'No figure here counts the classes whose max_per_class is 0: {names}.'
+    unreported = [name for name, own in zip(trials.class_names, trials.reported_labels) if own < 0]
+    if unreported:
+        yield f'No figure here counts the classes that are never reported: {listed(unreported)}.'
     copies = trials.images - len(np.unique(trials.copies))
     if folds.splits_copies:
         yield 'Nearly all images are copies of each other, so the held-out figures are fitted ones.'

@@ -7,11 +7,13 @@ from dataclasses import replace
 import numpy as np
 
 from ...core import pipeline
-from ...core.candidates import Candidates
-from ...core.options import Limits, Stages
-from ...core.options.settings import UNLIMITED
+from ...core.config.traits import UNLIMITED
+from ...core.instances import Instances
+from ...core.stages.limits import Limits
+from ...core.stages.max_candidates import strongest
+from ...core.stages.order import Stages
 from ...runtime.common import OBJECT
-from .. import afterwards
+from .. import refinement
 from ..collect.shards import SELECTED, Shard
 from ..score.coco_rules import MATCH_IOU
 from ..score.kernels import covered
@@ -38,11 +40,11 @@ def profile(trials: Trials, setting: Setting) -> Profile:
     stages, unthresholded = trials.stages(setting), trials.stages(changed(setting, conf_thr=None))
     parts, fates = [], []
     for shard in trials.shards(stages):
-        found = [afterwards.run(each, stages) for each in shard.candidates]
-        more = [afterwards.run(each, unthresholded) for each in shard.candidates]
+        found = [refinement.run(each, stages) for each in shard.candidates]
+        more = [refinement.run(each, unthresholded) for each in shard.candidates]
         final = found
         if trials.is_rescored:
-            final = [afterwards.run(each, stages, True) for each in shard.candidates]
+            final = [refinement.run(each, stages, True) for each in shard.candidates]
         outcome, is_found = trials.match(shard, found)
         parts.append((outcome, trials.match(shard, final, True)[0], trials.match(shard, more)[0]))
         fates.append(_fates(trials, shard, stages, is_found))
@@ -67,28 +69,28 @@ def _fates(trials: Trials, shard: Shard, stages: Stages, is_found: np.ndarray) -
     fates, near, narrow = [], [], []
     for image in shard.images():
         found = image.candidates
-        if len(found.scores) > stages.max_candidates:
-            found = found.take(pipeline.strongest(found, stages.max_candidates))
+        if stages.max_candidates is not None:
+            found = strongest(found, stages.max_candidates.count)
         narrow.append(_of_classes(found, image.truth.labels, stages))
-        usable = pipeline.run(narrow[-1], replace(stages, consensus=0.0), with_nms=False)
+        usable = pipeline.run(narrow[-1], replace(stages, consensus=None), with_nms=False)
         own = image.truth.boxes, image.truth.labels, MATCH_IOU
         near.append(covered(usable.boxes, usable.labels, *own))
         is_cut = (image.fates == SELECTED) & ~covered(found.boxes, found.labels, *own)
         fates.append(np.where(is_cut, FATES.index('nms_pre'), image.fates))
     result = np.where(np.concatenate(near), FATES.index('suppression'), np.concatenate(fates))
 
-    method = stages.suppression and stages.suppression._replace(max_num=UNLIMITED)
+    method = stages.suppression
+    method = method and replace(method, method=method.method._replace(max_num=UNLIMITED))
     for fate, limits in (('conf_thr', Limits()), ('caps', Limits(stages.limits.conf_thr))):
         looser = replace(stages, suppression=method, limits=limits)
-        has_it = trials.match(shard, [afterwards.run(found, looser) for found in narrow])[1]
+        has_it = trials.match(shard, [refinement.run(found, looser) for found in narrow])[1]
         result[has_it] = FATES.index(fate)
     result[is_found] = FATES.index('found')
     return result[shard.truth.kinds == OBJECT]
 
 
-def _of_classes(found: Candidates, labels: np.ndarray, stages: Stages) -> Candidates:
+def _of_classes(found: Instances, labels: np.ndarray, stages: Stages) -> Instances:
     """Without the classes that cannot affect these, which in an image are most of them."""
-    method = stages.suppression
-    if stages.class_groups is not None or (method is not None and method.class_agnostic):
+    if stages.suppression is not None and stages.suppression.mixes_classes:
         return found
-    return found.take(np.flatnonzero(np.isin(found.labels, labels)))
+    return found[np.isin(found.labels, labels)]

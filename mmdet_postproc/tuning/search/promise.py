@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from ...core.options import Classes, values
+from ...core.config import values
+from ...core.config.per_class import Classes
 from ..plan import Plan
 from ..score.kernels import FP, OBJECTS, TP
 from ..score.objectives import Objective, precision, recall

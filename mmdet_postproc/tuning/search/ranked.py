@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...calibration import ScoreMap
-from ...core.options.settings import UNLIMITED
+from ...core.config.traits import UNLIMITED
+from ...core.stages.calibration import ScoreMap
 from ..score.kernels import ERROR, FP, OBJECTS, TP
 from ..score.objectives import ByCounts, tightness
 from ..score.trials import Outcome, Trials

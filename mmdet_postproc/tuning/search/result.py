@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...calibration import Reliability
+from ..calibration import Reliability
 from ..plan import Plan
 from ..score.objectives import Objective, pooled
 from ..score.precision_target import RecallAtPrecision

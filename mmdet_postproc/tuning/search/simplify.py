@@ -23,7 +23,7 @@ def without_defaults(trials: Trials, setting: Setting) -> Setting:
 
     def effect(own: Setting) -> tuple:
         stages = parse(own, trials.traits).stages
-        return stages.fusion[1:], stages.voting
+        return stages.fusion.settings(), stages.voting
 
     wanted = effect(setting)
     for keys in (('fusion', 'exponents'), ('voting', 'voting_iou'), ('voting_iou',)):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...core.options.settings import UNLIMITED
+from ...core.config.traits import UNLIMITED
 from ..plan import REFINEMENTS, Plan
 from ..score.objectives import ByCounts
 from ..score.precision_target import PrecisionFloors, RecallAtPrecision

@@ -1,0 +1,116 @@
+"""Checks of single values. Every error names the key, the value and what is allowed."""
+
+from __future__ import annotations
+
+import difflib
+import math
+import numbers
+import reprlib
+from typing import Any, Collection, Iterable, Mapping, NoReturn
+
+import numpy as np
+
+from ...errors import OptionError
+from .traits import UNLIMITED, HeadTraits
+
+_short = reprlib.Repr()
+_short.maxstring = _short.maxother = 80
+
+
+def refuse(key: str, value: Any, allowed: str) -> NoReturn:
+    raise OptionError(f'{key}={_short.repr(value)} is not allowed: {allowed}')
+
+
+def suggestion(word: Any, known: Iterable[str]) -> str:
+    folded = {name.lower(): name for name in known}
+    nearest = difflib.get_close_matches(str(word).lower(), folded, n=1, cutoff=0.0)
+    return f'did you mean {folded[nearest[0]]!r}?' if nearest else ''
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and value == value
+
+
+def is_sequence(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.ndim > 0
+    return isinstance(value, (list, tuple, range))
+
+
+def number(key: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
+    if not (is_number(value) and low <= value <= high and abs(value) < 1e30):
+        bounds = [f'at least {low:g}'] * (low > -math.inf) + [f'at most {high:g}'] * (
+            high < math.inf
+        )
+        wanted = f'from {low:g} to {high:g}' if len(bounds) == 2 else ''.join(bounds)
+        refuse(key, value, f'give a finite number {wanted}'.strip())
+    return float(value)
+
+
+def fraction(key: str, value: Any) -> float:
+    return number(key, value, 0, 1)
+
+
+def positive(key: str, value: Any) -> float:
+    if not (is_number(value) and 1e-30 < value < 1e30):
+        refuse(key, value, 'give a finite number above 0')
+    return float(value)
+
+
+def count(key: str, value: Any) -> int:
+    if value is None or (is_number(value) and (value == -1 or value >= UNLIMITED)):
+        return UNLIMITED
+    if not (is_number(value) and value >= 0 and value == int(value)):
+        refuse(key, value, 'give a whole number from 0 up, or -1 or None for no limit')
+    return int(value)
+
+
+def stock_count(key: str, test_cfg: Mapping[str, Any], name: str, head: HeadTraits) -> int:
+    """``nms_pre`` or ``max_per_img``, for which some stock heads take 0 as no limit."""
+    own = count(f'{key}.{name}', test_cfg.get(name))
+    return UNLIMITED if own == 0 and name in head.unlimited_at_zero else own
+
+
+def flag(key: str, value: Any) -> bool:
+    if not (isinstance(value, (numbers.Integral, np.bool_)) and value in (0, 1)):
+        refuse(key, value, 'give True or False')
+    return bool(value)
+
+
+def choice(key: str, value: Any, choices: Collection[str]) -> str:
+    if not (isinstance(value, str) and value in choices):
+        refuse(key, value, f'choose from {", ".join(choices)}; {suggestion(value, choices)}')
+    return value
+
+
+def resolved(value: Any) -> Any:
+    """What a name stands for that one of mmengine's pure-Python configs imported."""
+    return value.build() if type(value).__name__ in ('LazyObject', 'LazyAttr') else value
+
+
+def section(key: str, value: Any) -> dict[Any, Any]:
+    """A nested dict of the config, less the ``_delete_`` that merging can leave behind."""
+    if value is None:
+        return {}
+    if not isinstance(value, Mapping):
+        refuse(key, value, 'give a dict')
+    return {name: resolved(item) for name, item in value.items() if name != '_delete_'}
+
+
+def known_keys(key: str, given: Mapping[Any, Any], known: Collection[str], hint: str = '') -> None:
+    for name, value in given.items():
+        if name not in known:
+            allowed = f'unknown key; {suggestion(name, known)} The keys are {", ".join(known)}.'
+            refuse(f'{key}.{name}', value, allowed + hint)
+
+
+def weights(key: str, value: Any, models: int) -> list[float]:
+    """One weight for each model; all 1 if none are given."""
+    if value is None:
+        return [1.0] * models
+    if not (is_sequence(value) and len(value) == models):
+        refuse(key, value, f'give one weight for each of the {models} models')
+    checked = [number(key, weight, low=0) for weight in value]
+    if models and not any(checked):
+        refuse(key, value, 'at least one must be above 0')
+    return checked

@@ -1,0 +1,1 @@
+"""The stages that follow decoding, one module each. ``order`` lists them."""

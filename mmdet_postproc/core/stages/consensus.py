@@ -1,0 +1,72 @@
+"""``postproc.consensus``: rescoring each candidate by how many of its neighbours agree with it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Mapping, Sequence
+
+import numpy as np
+
+from ..config import values
+from ..instances import Instances
+from ..kernels.consensus import HALF_SUPPORT, MIN_IOU, support
+from .base import (
+    Context,
+    Stage,
+    StageConfig,
+    TensorContext,
+    check_pair_budget,
+    pair_budget,
+    require_upright,
+)
+from .fusion import power_product
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Consensus(Stage):
+    """The new score is score^(1 - weight) * support^weight. docs/methods.md defines the support."""
+
+    weight: float
+
+    keys = ('consensus',)
+    uses_weaker_boxes = True
+
+    @classmethod
+    def parse(cls, config: StageConfig) -> Consensus | None:
+        weight = values.fraction(*config.option('consensus', 0))
+        return cls(weight) if weight else None
+
+    def describe(self, names: Sequence[str]) -> dict[str, str]:
+        return {'consensus': f'{self.weight:g}'}
+
+    def summary(self, names: Mapping[int, str]) -> dict[str, str]:
+        return {'consensus': f'consensus {self.weight:g}, which favours boxes that many agree on'}
+
+    def apply(self, found: Instances, context: Context) -> Instances:
+        if len(found) == 0:
+            return found
+        require_upright(found, 'consensus')
+        scores, budget = np.maximum(found.scores, 0), pair_budget()
+        own = support(found.boxes, scores, found.labels, budget)
+        check_pair_budget(budget)
+        return found.replace(scores=power_product(scores, own, (1 - self.weight, self.weight)))
+
+    def apply_tensors(self, found: Instances, context: TensorContext) -> Instances:
+        import torch
+
+        from ..tensor_ops.overlap import BoxColumns, over_neighbours
+        from ..tensor_ops.rows import dropped
+
+        def agreement(ious: Tensor, scores: Tensor, *_: Tensor) -> Tensor:
+            return (ious - MIN_IOU).relu() @ scores / (1 - MIN_IOU)
+
+        boxes, scores = BoxColumns.of(found.boxes, found.labels), found.scores.relu()
+        # A box agrees with itself, also one that has no area to overlap with.
+        total = torch.max(over_neighbours(agreement, boxes, boxes, scores[:, None])[:, 0], scores)
+        own = total / (total + HALF_SUPPORT)
+        scores = power_product(scores, own, (1 - self.weight, self.weight))
+        return found.replace(scores=dropped(scores, found.scores > -math.inf))

@@ -1,0 +1,138 @@
+"""The ``nms`` dict."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from functools import partial
+from typing import Any, Callable, Mapping, NamedTuple
+
+import numpy as np
+
+from ...config import values
+from ...config.per_class import Classes
+from ...config.traits import UNLIMITED
+from ...config.values import refuse
+from ...kernels.greedy import DECAYS
+from ...kernels.overlap import METRICS
+from ...kernels.wbf import CONF_TYPES
+from ...registry import SUPPRESSIONS, from_operator
+from . import mmcv_methods
+
+mmcv_methods.register()
+
+_REQUIRED = object()
+_SHARED_KEYS = ('type', 'class_agnostic', 'max_num', 'split_thr')
+_STALE_KEY_HINT = ' If it comes from a base config, add _delete_=True to the dict.'
+
+#: The keys of each built-in method, with their defaults.
+METHODS: dict[str, dict[str, Any]] = {
+    'nms': dict(iou_threshold=_REQUIRED, metric='iou', offset=0, score_threshold=0),
+    'soft_nms': dict(
+        iou_threshold=0.3, method='linear', sigma=0.5, min_score=1e-3, metric='iou', offset=0
+    ),
+    'matrix_nms': dict(kernel='gaussian', sigma=2.0, min_score=1e-3),
+    # conf_type None: 'max' for the boxes of one head, 'matched_avg' for several views or models.
+    'wbf': dict(iou_threshold=0.55, conf_type=None, allows_overflow=False),
+}
+
+
+class Method(NamedTuple):
+    """A checked ``nms`` dict."""
+
+    type: str
+    #: The method's own keys, with their defaults filled in.
+    params: Mapping[str, Any]
+    class_agnostic: bool = False
+    max_num: int = UNLIMITED
+    #: Set for a method that is not built in. It is called with all boxes and their groups.
+    function: Callable[..., tuple[np.ndarray, np.ndarray]] | None = None
+
+    @property
+    def decays(self) -> bool:
+        """Whether running it twice would lower a score twice."""
+        return self.type in ('soft_nms', 'matrix_nms')
+
+
+def _offset(key: str, value: Any) -> int:
+    if not (values.is_number(value) and value in (0, 1)):
+        refuse(key, value, 'give 0 or 1')
+    return int(value)
+
+
+def _conf_type(key: str, value: Any) -> str | None:
+    return None if value is None else values.choice(key, value, CONF_TYPES)
+
+
+_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    'allows_overflow': values.flag,
+    'conf_type': _conf_type,
+    'kernel': partial(values.choice, choices=('linear', 'gaussian')),
+    'method': partial(values.choice, choices=DECAYS),
+    'metric': partial(values.choice, choices=METRICS),
+    'min_score': values.fraction,
+    'offset': _offset,
+    'score_threshold': partial(values.number, low=-math.inf, high=1),
+    'sigma': values.positive,
+}
+
+
+def parse_nms(key: str, cfg: Any, classes: Classes) -> Method | None:
+    """Check an ``nms`` dict, which errors call ``key``. None stands for no suppression."""
+    if cfg is None:
+        return None
+    given = values.section(key, cfg)
+    name, function = _method(f'{key}.type', given.pop('type', 'nms'))
+    agnostic = values.flag(f'{key}.class_agnostic', given.pop('class_agnostic', False))
+    max_num = values.count(f'{key}.max_num', given.pop('max_num', None)) or UNLIMITED  # 0: as mmcv
+    given.pop('split_thr', None)
+    if function is None:
+        params = _built_in_params(key, name, given, classes)
+        return Method(name, params, agnostic, max_num)
+    _check_own_params(key, given, function)
+    return Method(name, given, agnostic, max_num, function)
+
+
+def _method(key: str, name: Any) -> tuple[str, Callable[..., Any] | None]:
+    if callable(name):  # mmengine's pure-Python configs write `type=nms`
+        if not str(name.__module__).startswith('mmcv.'):
+            return repr(name), from_operator(name)
+        name = name.__name__
+    elif isinstance(name, str) and name.startswith('mmcv.ops.'):  # and this when they are dumped
+        name = name.rpartition('.')[2]
+    return values.choice(key, name, [*METHODS, *SUPPRESSIONS]), SUPPRESSIONS.get(name)
+
+
+def _built_in_params(
+    key: str, name: str, given: dict[Any, Any], classes: Classes
+) -> dict[str, Any]:
+    defaults = METHODS[name]
+    if 'iou_thr' in given and 'iou_threshold' in defaults:  # mmcv's older spelling
+        if 'iou_threshold' in given:
+            refuse(f'{key}.iou_thr', given['iou_thr'], 'iou_threshold is set too: give only that')
+        given['iou_threshold'] = given.pop('iou_thr')
+    values.known_keys(key, given, [*defaults, *_SHARED_KEYS], _STALE_KEY_HINT)
+    params = {**defaults, **given}
+    for param, value in params.items():
+        if value is _REQUIRED:
+            refuse(key, given, f'type {name!r} needs {param}, a number from 0 to 1')
+        if param == 'iou_threshold':
+            default = None if defaults[param] is _REQUIRED else defaults[param]
+            table = classes.table(f'{key}.{param}', value, values.fraction, default)
+            params[param] = np.array(table, np.float64)
+        else:
+            params[param] = _CHECKS[param](f'{key}.{param}', value)
+    return params
+
+
+def _check_own_params(key: str, given: dict[Any, Any], function: Callable[..., Any]) -> None:
+    """Hold the keys against the signature of the method, whose first two are boxes and scores."""
+    own = list(inspect.signature(function).parameters.values())[2:]
+    named = [p for p in own if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    if not any(p.kind == p.VAR_KEYWORD for p in own):
+        values.known_keys(key, given, [*(p.name for p in named), *_SHARED_KEYS], _STALE_KEY_HINT)
+    for param in named:
+        if param.default is param.empty and param.name not in given:
+            refuse(key, given, f'this type needs {param.name}')
+    if values.is_number(given.get('iou_threshold')):
+        values.fraction(f'{key}.iou_threshold', given['iou_threshold'])

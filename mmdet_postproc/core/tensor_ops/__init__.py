@@ -1,0 +1,1 @@
+"""Building blocks of the tensor forms of the stages. Only tracing imports these, and torch."""

@@ -1,0 +1,85 @@
+"""Predicting with a head whose class overrides some of mmdet's hooks. A twin needs none of this."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Mapping
+
+import numpy as np
+import torch
+
+from ..core.geometry import Geometry
+from ..core.instances import Instances
+from ..core.select import Outputs, Scanner, deliver
+from ..errors import InputError
+from . import compatibility
+from .calls import Call
+from .capture import Capture, CapturedImage, capture_candidates, open_captures
+from .hooks import FINISH
+from .processor import Decoded, PostProcessor
+from .results.installed import results
+from .tensors import to_host
+
+
+def predict_through_override(processor: PostProcessor, call: Call) -> list[results.Result]:
+    """Select and decode, and pass each image's candidates to a user's ``_bbox_post_process``."""
+    outputs = processor.family.outputs(*call.outputs)
+    options, scanner = processor.options_for(call, outputs), Scanner(outputs, len(call.metas))
+    images = processor.select(call, scanner, options, options.selection)
+    call = call._replace(cfg=processor.cfg(call.cfg))
+    return [_call_override(processor, call, outputs, decoded) for decoded in images]
+
+
+def _call_override(
+    processor: PostProcessor, call: Call, outputs: Outputs, decoded: Decoded
+) -> results.Result:
+    head, family, (image, selected, boxes, _) = processor.head, processor.family, decoded
+    fields = deliver({image: processor.fields(call, outputs, decoded)}, outputs)[image]
+    args, kwargs = results.finish_arguments(call, image, selected, boxes, fields, outputs)
+    kwargs.update(family.finisher_arguments(call, image))
+    with capture_candidates([head], Capture(metas=[call.metas[image]], selected_by_plugin=True)):
+        finished = getattr(head, family.finishers[0])(*args, **kwargs)
+    if hasattr(finished, 'score_factors'):  # as in an override written for stock YOLOX
+        raise InputError(
+            f'{type(head).__name__}.{FINISH} left results.score_factors unfused: '
+            'let it call super(), or pop that field and multiply the scores by it'
+        )
+    return finished
+
+
+def finish_candidates(processor: PostProcessor, arguments: Mapping[str, Any]) -> results.Result:
+    """The plugin's ``_bbox_post_process``: the stages, on candidates that a user's code passes."""
+    boxes, scores, labels, factors, meta = results.given_candidates(arguments)
+    count, rescale = 0 if boxes is None else len(boxes), arguments.get('rescale', False)
+    processor.require_rows(FINISH, 'boxes', boxes, count, 2)
+    for what, value in dict(scores=scores, labels=labels, factors=factors).items():
+        if value is not None or what != 'factors':
+            processor.require_rows(FINISH, what, value, count, 1)
+
+    ours = [each for each in open_captures(processor.head) if each.selected_by_plugin]
+    known = ours[-1].metas[0] if ours and ours[-1].metas else {}
+    array, sizes = results.rescaled(boxes, meta, rescale)
+    found = Instances(
+        array,
+        to_host(scores),
+        to_host(labels, torch.int64),
+        None if factors is None else to_host(factors),
+        sizes=sizes,
+        geometry=Geometry.from_meta({**known, **(meta or {})}, rescale),
+    )
+    options = processor.options(arguments.get('cfg'), has_factor=factors is not None)
+    rows = np.arange(count) if ours else compatibility.own_selection_rows(processor, found, options)
+    image = CapturedImage(found[rows], options, bool(ours))
+    kept = processor.run(image, arguments.get('with_nms', True), scores.device)
+    return results.repacked(kept.replace(indices=rows[kept.indices]), arguments, scores.device)
+
+
+def predict_and_check(
+    processor: PostProcessor, predict: Callable[[], list[results.Result]]
+) -> list[results.Result]:
+    """Run mmdet's ``predict``, and refuse options that had no effect because an override did not
+    call ``super()``."""
+    with capture_candidates([processor.head], Capture(all_candidates=False)) as capture:
+        batch = predict()
+    if not capture.images and not compatibility.exporter() and any(map(results.count, batch)):
+        compatibility.require_nothing_skipped(processor)
+    return batch

@@ -1,0 +1,98 @@
+"""mmdet 3's results, and the arguments of its ``_bbox_post_process``.
+
+Boxes are a plain tensor, ``HorizontalBoxes``, or another ``BaseBoxes``.
+"""
+
+from __future__ import annotations
+
+import copy
+from typing import Any, Mapping
+
+import numpy as np
+import torch
+from mmdet.structures.bbox import BaseBoxes, get_box_tensor, get_box_wh, scale_boxes
+from mmengine.structures import InstanceData
+from torch import Tensor
+
+from ...core.instances import Instances
+from ...core.kernels.decode import scaled_boxes
+from ...core.select import Outputs, Selected, upload, upload_all
+from ...errors import InputError
+from ..calls import Call
+from ..hooks import FINISH_PARAMETERS
+from ..tensors import to_host
+from .extra_fields import extra_fields  # noqa: F401
+
+Result = InstanceData
+count = len
+
+
+def rescaled(boxes: Any, meta: Any, rescale: bool) -> tuple[np.ndarray, np.ndarray | None]:
+    """The boxes as an array, and their widths and heights unless they are upright."""
+    scale = None
+    if rescale:
+        if meta is None or meta.get('scale_factor') is None:
+            raise InputError("rescale=True needs the image's scale_factor in its meta")
+        scale = [1 / factor for factor in meta['scale_factor']]
+    if isinstance(boxes, Tensor) and boxes.shape[1] == 4:
+        array = to_host(boxes)
+        if scale is None:
+            return array, None
+        by_x, by_y = scale
+        return scaled_boxes(array, float(by_x), float(by_y)), None
+    boxes = boxes.detach().to('cpu', torch.float32).clone()
+    if scale is not None:
+        boxes = scale_boxes(boxes, scale)
+    return to_host(get_box_tensor(boxes)), to_host(torch.stack(get_box_wh(boxes), 1))
+
+
+def columns(kept: Instances, with_nms: bool) -> dict[str, Any]:
+    return dict(bboxes=kept.boxes, scores=kept.scores, labels=kept.labels)
+
+
+def assembled(tensors: dict[str, Tensor], box_type: type) -> InstanceData:
+    """The result, from its ``columns`` and any other fields on the device."""
+    if box_type is not Tensor:
+        tensors['bboxes'] = _as_type(box_type, tensors['bboxes'])
+    return _instances(**tensors)
+
+
+def of_tensors(dets: Tensor, labels: Tensor) -> InstanceData:
+    return _instances(bboxes=dets[:, :4], scores=dets[:, 4], labels=labels)
+
+
+def finish_arguments(
+    call: Call, image: int, selected: Selected, boxes: Any, fields: Any, outputs: Outputs
+) -> tuple[tuple, dict[str, Any]]:
+    device = outputs.cls.levels[0].device
+    arrays = dict(scores=selected.scores, labels=selected.labels, score_factors=selected.factors)
+    own = {name: upload(array, device) for name, array in arrays.items() if array is not None}
+    results, cfg = _instances(bboxes=boxes.to(device), **own, **fields), copy.deepcopy(call.cfg)
+    values = results, cfg, call.rescale, call.with_nms, call.metas[image]
+    return (), dict(zip(FINISH_PARAMETERS, values))
+
+
+def given_candidates(named: Mapping[str, Any]) -> tuple:
+    fields = map(named['results'].get, ('bboxes', 'scores', 'labels', 'score_factors'))
+    return (*fields, named.get('img_meta'))
+
+
+def repacked(kept: Instances, named: Mapping[str, Any], device: Any) -> InstanceData:
+    """The detections, with every other field of the results that the candidates came in."""
+    given = named['results']
+    rows, boxes, scores = upload_all((kept.indices, kept.boxes, kept.scores), device)
+    results = given[rows] if len(given) else given.new()
+    results.pop('score_factors', None)
+    results.bboxes, results.scores = _as_type(type(given.bboxes), boxes), scores
+    return results
+
+
+def _as_type(box_type: type, boxes: Tensor) -> Any:
+    return box_type(boxes, clone=False) if issubclass(box_type, BaseBoxes) else boxes
+
+
+def _instances(**fields: Any) -> InstanceData:
+    results = InstanceData()
+    for name, value in fields.items():
+        results.set_field(value, name)  # an assignment would measure every field again
+    return results

@@ -1,0 +1,76 @@
+"""The priors and box predictions of the selected candidates only."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...core.select import Outputs
+from ...core.tensor_ops.control import untraced
+from ...core.tensor_ops.rows import divide
+from ..calls import Call
+from ..dense.priors import Listed, Regular
+from ..rows import Indices
+from .select import Level
+
+
+class _Grid(NamedTuple):
+    first_cell: Tensor  # (anchors, 2 or 4)
+    step: Tensor
+    columns: Tensor
+
+    def split(self, rows: Tensor, preds: Tensor) -> tuple[Tensor, Tensor]:
+        with untraced():
+            anchors, width = self.first_cell.shape
+        cell, anchor = divide(rows, anchors)
+        y, x = divide(cell, self.columns)
+        shift = torch.stack((x, y) * (width // 2), 1).float() * self.step
+        return self.first_cell.index_select(0, anchor) + shift, preds
+
+
+class _Listed(NamedTuple):
+    every: Tensor
+
+    def split(self, rows: Tensor, preds: Tensor) -> tuple[Tensor, Tensor]:
+        return self.every.index_select(0, rows), preds
+
+
+class _Queries:
+    def split(self, rows: Tensor, preds: Tensor) -> tuple[Tensor, Tensor]:
+        return rows, preds
+
+
+class _RoIs:
+    def split(self, rows: Tensor, preds: Tensor) -> tuple[Tensor, Tensor]:
+        return preds[:, :4], preds[:, 4:]
+
+
+def priors_of(family: Any, call: Call, outputs: Outputs) -> tuple[list[Any], Tensor]:
+    """Those of each level, and the levels' strides."""
+    with untraced():
+        priors = family.priors(call, outputs)[0]
+        strides = torch.tensor(priors.strides)
+    if isinstance(priors, Listed):  # again, so that the generator's work is recorded
+        grids = family.priors(call, outputs)[0].grids
+        return [_Listed(getattr(grid, 'tensor', grid).float().cpu()) for grid in grids], strides
+    if not isinstance(priors, Regular):
+        return [_Queries() if isinstance(priors, Indices) else _RoIs()], strides
+    levels = []
+    for (first, anchors, *_), step, cls in zip(priors.levels, priors.strides, outputs.cls.levels):
+        origins = priors.origins[int(first) : int(first + anchors)]
+        steps = torch.tensor([*step] * (origins.shape[1] // 2))
+        levels.append(_Grid(torch.tensor(origins), steps, torch._shape_as_tensor(cls)[3]))
+    return levels, strides
+
+
+def picked(
+    level: Level, index: int, priors: Any, image: Tensor, rows: Tensor, labels: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The priors, preds and levels of ``Picks``, for these priors of the level ``index``."""
+    preds = level.preds.rows(image, rows)
+    if level.by_label is not None:
+        pairs = (image * level.cls.cells + rows) * level.cls.channels + labels
+        preds = torch.cat((preds, level.by_label.index_select(0, pairs)), 1)
+    return (*priors.split(rows, preds), torch.full_like(rows, index))

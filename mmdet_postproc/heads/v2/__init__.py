@@ -1,1 +1,0 @@
-"""How mmdet 2 passes boxes around."""

@@ -1,1 +1,0 @@
-"""How mmdet 3 passes boxes around."""
