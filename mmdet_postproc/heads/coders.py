@@ -15,12 +15,7 @@ import torch
 from mmdet.models.dense_heads import gfl_head, yolox_head
 from torch import Tensor
 
-from ..core.kernels.decode import (
-    boxes_from_buckets,
-    boxes_from_deltas,
-    boxes_from_distances,
-    centres_and_distances,
-)
+from ..core.kernels.decode import boxes_from_deltas, boxes_from_distances, centres_and_distances
 from ..core.select import CPU
 from ..core.tracing import is_tracing
 from ..stack import MMDET2
@@ -28,13 +23,9 @@ from .family import Picks
 from .tensors import to_host
 
 if MMDET2:
-    from mmdet.core.bbox.coder import BucketingBBoxCoder, DeltaXYWHBBoxCoder, DistancePointBBoxCoder
+    from mmdet.core.bbox.coder import DeltaXYWHBBoxCoder, DistancePointBBoxCoder
 else:
-    from mmdet.models.task_modules import (
-        BucketingBBoxCoder,
-        DeltaXYWHBBoxCoder,
-        DistancePointBBoxCoder,
-    )
+    from mmdet.models.task_modules import DeltaXYWHBBoxCoder, DistancePointBBoxCoder
 
 _PRIOR_COLUMNS = {DistancePointBBoxCoder.decode: 2, DeltaXYWHBBoxCoder.decode: 4}
 _ANCHOR_CENTRE = gfl_head.GFLHead.anchor_center
@@ -59,9 +50,9 @@ def boxes_by_kernel(
     if priors.shape != (count, columns) or preds.shape != (count, 4):
         return None
     if columns == 2:
-        frame = _frame(coder.clip_border is not False, img_shape, 0)  # this coder clips at None
+        frame = _frame(coder.clip_border is not False, img_shape)  # this coder clips at None
         return boxes_from_distances(priors, preds, frame)
-    frame = _frame(coder.clip_border, img_shape, 0)
+    frame = _frame(coder.clip_border, img_shape)
     limits = (math.inf, -_MAX_LOG_SCALE, _MAX_LOG_SCALE)
     if coder.add_ctr_clamp:
         limits = (float(coder.ctr_clamp), -math.inf, _MAX_LOG_SCALE)
@@ -79,19 +70,13 @@ def boxes_from_cells(head: Any, points: np.ndarray, strides: np.ndarray, preds: 
         np.concatenate((points - halves, points + halves), 1),
         (math.inf, -math.inf, math.inf),
     )
-    return boxes_from_deltas(cells, preds, _frame(False, None, 0), (0.0,) * 4, (1.0,) * 4, limits)
+    return boxes_from_deltas(cells, preds, _frame(False, None), (0.0,) * 4, (1.0,) * 4, limits)
 
 
 def decode_buckets(coder: Any, anchors: Any, preds: Tensor, img_shape: Sequence[int]) -> tuple:
     """SABL's boxes and confidences, from the buckets' logits and offsets side by side."""
-    is_stock = _plain_method(coder, anchors) is BucketingBBoxCoder.decode
-    if not is_stock or anchors.shape != (len(preds), 4) or preds.shape[1] < 8:
-        halves = [half.contiguous() for half in preds.chunk(2, 1)]
-        return tuple(coder.decode(anchors, halves, max_shape=img_shape))
-    frame = _frame(coder.clip_border, img_shape, 1)
-    settings = frame, float(coder.num_buckets), float(coder.scale_factor)
-    decoded = boxes_from_buckets(to_host(anchors), to_host(preds), *settings)
-    return tuple(map(torch.from_numpy, decoded))
+    logits_and_offsets = [half.contiguous() for half in preds.chunk(2, 1)]
+    return tuple(coder.decode(anchors, logits_and_offsets, max_shape=img_shape))
 
 
 def _method(coder: Any) -> Any:
@@ -105,9 +90,9 @@ def _plain_method(coder: Any, priors: Any) -> Any:
     return _method(coder) if isinstance(priors, Tensor) and not is_tracing() else None
 
 
-def _frame(clips: Any, img_shape: Sequence[int] | None, inset: int) -> tuple[float, float, float]:
+def _frame(clips: Any, img_shape: Sequence[int] | None) -> tuple[float, float, float]:
     if clips and img_shape is not None:
-        return 0.0, float(img_shape[1] - inset), float(img_shape[0] - inset)
+        return 0.0, float(img_shape[1]), float(img_shape[0])
     return -math.inf, math.inf, math.inf
 
 
@@ -143,11 +128,17 @@ def _fetched(buffer: Tensor, version: int) -> list[float]:
     return buffer.tolist()
 
 
-def decode_shares(preds: Tensor, img_shape: Any) -> Tensor:
-    """From the centre and the size, as shares of the image."""
+def decode_normalized(preds: Tensor, img_shape: Sequence[int] | Tensor) -> Tensor:
+    """Decode DETR's (cx, cy, w, h), given as fractions of the image size."""
     centres, halves = preds[:, :2], preds[:, 2:] * 0.5
     boxes = torch.cat((centres - halves, centres + halves), 1)
-    return (
-        boxes.clamp(0, 1)
-        * (img_shape if isinstance(img_shape, Tensor) else torch.tensor(img_shape))[[1, 0, 1, 0]]
-    )
+    size = img_shape if isinstance(img_shape, Tensor) else torch.tensor(img_shape)
+    return boxes.clamp(0, 1) * size[[1, 0, 1, 0]]
+
+
+def decode_normalized_array(preds: np.ndarray, img_shape: Sequence[int]) -> np.ndarray:
+    """``decode_normalized`` in NumPy, which has less overhead per operation."""
+    height, width = float(img_shape[0]), float(img_shape[1])
+    centres, halves = preds[:, :2], preds[:, 2:] * 0.5
+    boxes = np.concatenate((centres - halves, centres + halves), 1)
+    return np.minimum(np.maximum(boxes, 0), 1) * np.array((width, height) * 2, np.float32)

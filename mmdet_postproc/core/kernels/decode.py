@@ -90,18 +90,6 @@ def scaled_boxes(boxes: np.ndarray, by_x: float, by_y: float) -> np.ndarray:
     return scaled
 
 
-@kernel
-def boxes_from_shares(preds: np.ndarray, width: float, height: float) -> np.ndarray:
-    """Each row holds a centre and a size, as shares of the image."""
-    boxes, zero, one = np.empty((len(preds), 4), np.float32), np.float32(0), np.float32(1)
-    for i in range(len(preds)):
-        for axis in range(2):
-            half, side = preds[i, axis + 2] * np.float32(0.5), np.float32(height if axis else width)
-            boxes[i, axis] = _clamp(preds[i, axis] - half, zero, one) * side
-            boxes[i, axis + 2] = _clamp(preds[i, axis] + half, zero, one) * side
-    return boxes
-
-
 @leaf
 def _exp(value: float) -> float:
     """To float32's precision, from -80 to 0. Unlike the library's, it runs on whole vectors."""
@@ -155,40 +143,3 @@ def centres_and_distances(
         for side in range(4):
             distances[i, side] = means[4 * i + side] * strides[i]
     return centres, distances
-
-
-@kernel
-def boxes_from_buckets(
-    anchors: np.ndarray, preds: np.ndarray, frame: tuple, buckets: float, scale: float
-) -> tuple[np.ndarray, np.ndarray]:
-    """SABL's boxes and their confidence. A row of ``preds`` holds the buckets' logits for the left,
-    right, top and bottom side, and then their offsets in the same order."""
-    boxes, confidence = np.empty((len(anchors), 4), np.float32), np.zeros(len(anchors), np.float32)
-    size, half = preds.shape[1] // 8, np.float32(0.5)
-    for i in range(len(anchors)):
-        for side in range(4):
-            axis, far, at = side >> 1, side & 1, side * size
-            first, second = at, -1
-            for other in range(at + 1, at + size):
-                if preds[i, other] > preds[i, first]:
-                    first, second = other, first
-                elif second < 0 or preds[i, other] > preds[i, second]:
-                    second = other
-            total = np.float32(0)
-            for other in range(at, at + size):
-                total += np.exp(preds[i, other] - preds[i, first])
-            share = np.float32(1)
-            if second >= 0 and abs(first - second) == 1:  # two neighbours that agree
-                share += np.exp(preds[i, second] - preds[i, first])
-            confidence[i] += share / total * np.float32(0.25)
-
-            centre = (anchors[i, axis] + anchors[i, axis + 2]) * half
-            reach = half * ((anchors[i, axis + 2] - anchors[i, axis]) * np.float32(scale))
-            step = ((centre + reach) - (centre - reach)) / np.float32(buckets)
-            inward = (half + np.float32(first - at)) * step
-            edge = (centre + reach) - inward if far else (centre - reach) + inward
-            edge -= preds[i, 4 * size + first] * step
-            boxes[i, axis + 2 * far] = _clamp(
-                edge, np.float32(frame[0]), np.float32(frame[1 + axis])
-            )
-    return boxes, confidence

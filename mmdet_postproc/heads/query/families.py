@@ -12,13 +12,12 @@ import torch
 from torch import Tensor
 
 from ...core.config.values import is_sequence
-from ...core.kernels.decode import boxes_from_shares
 from ...core.select import Outputs, Selected, upload
 from ...core.stages.order import class_lists
 from ...errors import InputError, OptionError
 from ...stack import MMDET2
 from ..calls import SETTINGS, Call, Parameters
-from ..coders import decode_shares
+from ..coders import decode_normalized, decode_normalized_array
 from ..family import Family, Picks
 from ..hooks import BATCH, IMAGE, METAS
 from ..rows import ABSENT, TOP_K_ONLY, Indices, as_field
@@ -83,12 +82,12 @@ class Query(Family):
         return [Indices()] * len(call.metas)
 
     def decode(self, picks: Picks) -> Any:
-        return decode_shares(picks.preds, picks.img_shape)
+        return decode_normalized(picks.preds, picks.img_shape)
 
     def decode_arrays(self, selected: Selected, priors: Any, img_shape: Any) -> Any:
         if type(self).decode is not Query.decode or selected.preds.shape[1] != 4:
             return None
-        return boxes_from_shares(selected.preds, float(img_shape[1]), float(img_shape[0]))
+        return decode_normalized_array(selected.preds, img_shape)
 
 
 class Deformable(Query):
