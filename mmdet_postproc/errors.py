@@ -1,4 +1,4 @@
-"""The errors that a user can mend. The command line prints them as one line."""
+"""Errors caused by the user's input. The command line prints them without a traceback."""
 
 
 class InputError(ValueError):
@@ -6,4 +6,4 @@ class InputError(ValueError):
 
 
 class OptionError(InputError):
-    """A setting that is unknown, out of range or without a meaning where it stands."""
+    """A setting that is unknown, out of range or not applicable where it is used."""

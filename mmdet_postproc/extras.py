@@ -1,4 +1,4 @@
-"""The libraries that only an extra installs."""
+"""Importing optional dependencies."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from types import ModuleType
 
 
 def import_extra(name: str) -> ModuleType:
-    """Import a library of the ``tune`` extra, or say in one line how to get it."""
+    """Import a library of the ``tune`` extra. If it is missing, the error gives the pip command."""
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:

@@ -1,4 +1,4 @@
-"""Writing files so that they are whole or untouched, whatever ends the process."""
+"""Atomic file writes: an interrupted process leaves either the old file or the complete new one."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from typing import IO, Iterable, Iterator, Mapping
 
 from .errors import InputError
 
-#: Configs and checkpoints, which no command writes under a name that the user gives.
-_NEVER_OUTPUTS = ('.py', '.pth', '.pt')
+#: Configs and checkpoints, which an output path given by the user must never overwrite.
+_PROTECTED_SUFFIXES = ('.py', '.pth', '.pt')
 
 
 def require_safe_output(option: str, out: Path, protected: Iterable[str | Path]) -> None:
@@ -23,13 +23,13 @@ def require_safe_output(option: str, out: Path, protected: Iterable[str | Path])
     for path in protected:
         if os.path.exists(path) and out.samefile(path):
             raise InputError(f'{option} would overwrite {path}: choose another name')
-    if out.suffix.lower() in _NEVER_OUTPUTS:
+    if out.suffix.lower() in _PROTECTED_SUFFIXES:
         raise InputError(f'{option} would overwrite the config or checkpoint {out}')
 
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[IO[bytes]]:
-    """Write beside ``path``, and move the file into place only if the block ends well."""
+    """Write to a temporary file next to ``path``, and rename it if the block raises no error."""
     partial = path.with_name(f'.{uuid.uuid4().hex}.partial')
     try:
         with open(partial, 'xb') as file:
@@ -44,21 +44,21 @@ def atomic_write(path: Path) -> Iterator[IO[bytes]]:
 
 
 def replace_together(contents: Mapping[Path, bytes | None]) -> None:
-    """Replace a set of files so that old and new ones never lie side by side. None removes one.
+    """Replace a set of files without ever mixing old and new ones. None deletes a file.
 
-    The first file goes first and comes last: where it exists, so do the others of its set.
+    The first file is removed first and written last, so if it exists, the set is complete.
     """
     with ExitStack() as stack:
         for path, content in contents.items():
             if content is not None:
                 file = stack.enter_context(atomic_write(path))
                 file.write(content)
-                file.flush()  # a full disk shows now, while the old files are still there
+                file.flush()  # detect a full disk before the old files are removed
         for path in contents:
             path.unlink(missing_ok=True)
 
 
 def drop_partial_files(folder: Path) -> None:
-    """Remove what a killed process was writing. No other may be at work in the folder."""
+    """Remove the temporary files of a killed process. Nothing else may be writing there."""
     for path in folder.glob('.*.partial'):
         path.unlink()

@@ -1,4 +1,4 @@
-"""Which mmdet is installed. No other module looks at its version."""
+"""The installed mmdet version. No other module checks it."""
 
 import re
 

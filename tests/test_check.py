@@ -11,7 +11,7 @@ from mmdet_postproc import demo, runtime
 from mmdet_postproc.cli import main
 
 CONFIGS = Path(__file__).parent.parent / 'configs' / runtime.NAME
-IN_FORCE = {
+EXPECTED_SETTINGS = {
     'atss_r50': ['PostProcATSSHead', 'iou_threshold=0.6'],
     'cascade_mask_rcnn_r50': ['PostProcCascadeRoIHead', 'score_thr > 0.05'],
     'dino_r50': ['PostProcDINOHead', 'score_thr none', 'nms none', 'max_per_img 300'],
@@ -46,12 +46,12 @@ def packaged(pattern):
 
 @pytest.mark.parametrize('config', sorted(CONFIGS.glob('*.py')), ids=lambda path: path.stem)
 def test_each_ready_config_runs_as_its_name_says(config, check):
-    # Fewer proposals and masks, since the network's time tells nothing here.
+    # Fewer proposals and masks, since the network's time is irrelevant here.
     few = [f'model.test_cfg.{stage}.max_per_img=2' for stage in ('rpn', 'rcnn')]
-    few = ['--cfg-options', *few] * ('rcnn' in config.stem)
+    few = ['--cfg-options', *few] if 'rcnn' in config.stem else []
     status, output = check(config, '', *few)
     assert status == 0, output
-    assert [part for part in IN_FORCE[config.stem] if part not in output] == []
+    assert [part for part in EXPECTED_SETTINGS[config.stem] if part not in output] == []
 
 
 @pytest.mark.parametrize('pattern', ['yolox/yolox_nano*.py', 'ssd/ssd512_coco.py'])
@@ -80,15 +80,15 @@ def test_the_lines_for_a_stock_config_make_it_pass(pattern, check):
 def test_the_lines_for_other_kinds_of_detector(pattern, twins, check):
     status, output = check(packaged(pattern))
     assert (status, re.findall("'PostProc(\\w+)'", output)) == (1, twins)
-    few = ['--cfg-options', 'model.test_cfg.rpn.max_per_img=2'] * ('RPNHead' in twins)
+    few = ['--cfg-options', 'model.test_cfg.rpn.max_per_img=2'] if 'RPNHead' in twins else []
     status, output = check(packaged(pattern), output.partition('\n\n')[2], *few)
     assert status == 0, output
     assert f'ran in PostProc{twins[0]}' in output
 
 
 def test_a_users_head_under_a_stock_name_is_not_sent_to_the_twin(check):
-    own = type('FCOSHead', (zoo.REGISTRY.get('FCOSHead'),), {'__module__': 'mine'})
-    zoo.REGISTRY.register_module('MyFCOS', module=own, force=True)
+    head_class = type('FCOSHead', (zoo.REGISTRY.get('FCOSHead'),), {'__module__': 'mine'})
+    zoo.REGISTRY.register_module('MyFCOS', module=head_class, force=True)
     status, output = check(CONFIGS / 'fcos_r50.py', "model = dict(bbox_head=dict(type='MyFCOS'))")
     assert status == 1
     assert '(FCOSHead, PostProcMixin)' in output
@@ -175,9 +175,9 @@ def test_a_detector_inside_another_model_is_reached(pattern, text, check, tmp_pa
 def test_another_projects_head_under_a_stock_name_is_told_to_add_the_mixin(check):
     from mmengine.registry import MODELS, Registry
 
-    theirs = Registry('model', parent=MODELS, scope='otherdet')
-    own = type('FCOSHead', (zoo.REGISTRY.get('FCOSHead'),), {'__module__': 'otherdet.heads'})
-    theirs.register_module(module=own)
+    registry = Registry('model', parent=MODELS, scope='otherdet')
+    head_class = type('FCOSHead', (zoo.REGISTRY.get('FCOSHead'),), {'__module__': 'otherdet.heads'})
+    registry.register_module(module=head_class)
     for text in ("type='FCOSHead', _scope_='otherdet'", "type='otherdet.FCOSHead'"):
         status, output = check(CONFIGS / 'fcos_r50.py', f'model = dict(bbox_head=dict({text}))')
         assert status == 1

@@ -1,14 +1,17 @@
-"""Importing the plugin: in any order, from inside mmdet's tree, and beside a broken mmdet."""
+"""Importing the plugin in any order and beside a broken mmdet, and the structure of its modules."""
 
+import ast
 import os
 import shutil
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import mmdet
 import pytest
 
+PACKAGE = Path(__file__).parents[1] / 'mmdet_postproc'
 OPS_WORK = """
 import mmdet_postproc
 assert mmdet_postproc.ops.batched_nms([[0, 0, 1, 1]], [0.5], [0], None)[1].tolist() == [0]
@@ -101,3 +104,66 @@ def test_beside_an_mmdet_that_cannot_serve_ops_work_and_a_twin_says_why(source, 
 def test_the_command_line_starts_without_mmdet():
     code = 'import sys, mmdet_postproc.cli.tune, mmdet_postproc.cli.check; print(*sys.modules)'
     assert not {'mmdet', 'mmcv', 'torch'} & set(python(code).split())
+
+
+def parsed_modules():
+    """The syntax tree of each module in the package, by its path."""
+    return {path: ast.parse(path.read_bytes()) for path in sorted(PACKAGE.rglob('*.py'))}
+
+
+def module_path(stem):
+    """The file of the module or package at ``stem``, or None."""
+    return next((p for p in (stem / '__init__.py', stem.with_suffix('.py')) if p.exists()), None)
+
+
+def imported_paths(node, path):
+    """The package's modules that ``node`` imports, inside functions too."""
+    if isinstance(node, ast.If) and getattr(node.test, 'id', None) == 'TYPE_CHECKING':
+        children = node.orelse
+    else:
+        children = ast.iter_child_nodes(node)
+    for child in children:
+        yield from imported_paths(child, path)
+    if isinstance(node, ast.Import):
+        for alias in node.names:
+            yield module_path(PACKAGE.parent.joinpath(*alias.name.split('.')))
+    elif isinstance(node, ast.ImportFrom):
+        base = path.parents[node.level - 1] if node.level else PACKAGE.parent
+        source = base.joinpath(*(node.module or '').split('.'))
+        for alias in node.names:
+            yield module_path(source / alias.name) or module_path(source)
+
+
+@pytest.mark.one_stack
+def test_the_package_has_no_import_cycle():
+    modules = parsed_modules()
+    imports = {
+        path: sorted(set(imported_paths(tree, path)) & modules.keys())
+        for path, tree in modules.items()
+    }
+    assert PACKAGE / 'ops.py' in imports[PACKAGE / '__init__.py']
+    visited, cycles = set(), []
+
+    def visit(path, chain):
+        if path in chain:
+            cycle = [*chain[chain.index(path) :], path]
+            cycles.append(' -> '.join(str(step.relative_to(PACKAGE)) for step in cycle))
+        elif path not in visited:
+            visited.add(path)
+            for imported in imports[path]:
+                visit(imported, [*chain, path])
+
+    for path in modules:
+        visit(path, [])
+    assert not cycles, '\n'.join(cycles)
+
+
+@pytest.mark.one_stack
+def test_no_class_name_is_defined_twice():
+    files = defaultdict(list)
+    for path, tree in parsed_modules().items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ClassDef):
+                files[node.name].append(str(path.relative_to(PACKAGE)))
+    duplicates = {name: paths for name, paths in files.items() if len(paths) > 1}
+    assert not duplicates, str(duplicates)

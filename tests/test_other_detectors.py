@@ -28,7 +28,7 @@ def shrunk(part):
         return type(part)(map(shrunk, part))
     if not isinstance(part, dict):
         return part
-    return {key: _SMALLER[key] if key in _SMALLER else shrunk(own) for key, own in part.items()}
+    return {key: _SMALLER[key] if key in _SMALLER else shrunk(value) for key, value in part.items()}
 
 
 def small_model(name):
@@ -50,7 +50,7 @@ def small_model(name):
 
 
 @pytest.fixture(scope='module')
-def made(tmp_path_factory):
+def make_config(tmp_path_factory):
     """A function from a head's name to a stock config on four images, and its checkpoint."""
     folder, rng = tmp_path_factory.mktemp('data'), np.random.default_rng(0)
     annotations = scenes.write_coco([scenes.generate(rng, 160, 128) for _ in range(4)], folder)
@@ -88,11 +88,15 @@ def made(tmp_path_factory):
     'name',
     [MASK_RCNN, 'SparseRoIHead', 'DETRHead', pytest.param('CondInstBboxHead', marks=only_mmdet3)],
 )
-def test_tune_takes_a_stock_config_and_writes_one_that_gives_its_detections(name, made, tmp_path):
-    config, checkpoint = made(name)
-    place = 'model.test_cfg' + '.rcnn' * ('RoI' in name)
-    own = {f'{place}.postproc.box_correction': (-0.2, -0.2, 0.3, 0.3)}
-    result = tune(config, checkpoint, tmp_path, PLAN, split='test', cfg_options=own, progress=False)
+def test_tune_takes_a_stock_config_and_writes_one_that_gives_its_detections(
+    name, make_config, tmp_path
+):
+    config, checkpoint = make_config(name)
+    place = 'model.test_cfg.rcnn' if 'RoI' in name else 'model.test_cfg'
+    overrides = {f'{place}.postproc.box_correction': (-0.2, -0.2, 0.3, 0.3)}
+    result = tune(
+        config, checkpoint, tmp_path, PLAN, split='test', cfg_options=overrides, progress=False
+    )
     stock = changed(result.trials.start, box_correction=None)
     assert any('scores boxes' in note for note in result.notes) == ('Inst' in name or ',' in name)
     assert_gives_the_tuners_detections(result.trials, stock, config, checkpoint)
@@ -120,20 +124,20 @@ def labelled_as_found(config, checkpoint, folder):
     for image, found in zip(content['images'], real_detections(config, checkpoint)):
         for box, label in zip(found.boxes[::2].tolist(), found.labels[::2]):
             size = [box[2] - box[0], box[3] - box[1]]
-            own = dict(image_id=image['id'], category_id=content['categories'][label]['id'])
-            own.update(id=len(content['annotations']) + 1, area=size[0] * size[1], iscrowd=0)
-            content['annotations'].append(dict(own, bbox=[*box[:2], *size]))
+            annotation = dict(image_id=image['id'], category_id=content['categories'][label]['id'])
+            annotation.update(id=len(content['annotations']) + 1, area=size[0] * size[1], iscrowd=0)
+            content['annotations'].append(dict(annotation, bbox=[*box[:2], *size]))
     (folder / 'found.json').write_text(json.dumps(content))
     return runtime.coco_test_options(folder / 'found.json', config.parent, scenes.CLASSES)
 
 
 @pytest.mark.parametrize('name', ['GridRoIHead', 'MaskScoringRoIHead'])
-def test_tune_follows_a_head_that_changes_its_detections_afterwards(name, made, tmp_path):
-    config, checkpoint = made(name)
+def test_tune_follows_a_head_that_changes_its_detections_afterwards(name, make_config, tmp_path):
+    config, checkpoint = make_config(name)
     options = labelled_as_found(config, checkpoint, tmp_path)
 
-    def tuned(plan, **own):
-        more = {f'model.test_cfg.rcnn.postproc.{key}': value for key, value in own.items()}
+    def tuned(plan, **overrides):
+        more = {f'model.test_cfg.rcnn.postproc.{key}': value for key, value in overrides.items()}
         keys = dict(split='test', cfg_options={**options, **more}, progress=False)
         return tune(config, checkpoint, tmp_path / 'work', plan, **keys)
 
@@ -145,8 +149,8 @@ def test_tune_follows_a_head_that_changes_its_detections_afterwards(name, made, 
     assert result.before.mean_ap > 0.1
 
     other = changed(trials.start, dict(type='soft_nms', min_score=0), max_per_class=2)
-    own = {'model.test_cfg.rcnn': dict(other, _delete_=True)}
-    assert_gives_the_tuners_detections(trials, other, written.filename, checkpoint, own)
+    overrides = {'model.test_cfg.rcnn': dict(other, _delete_=True)}
+    assert_gives_the_tuners_detections(trials, other, written.filename, checkpoint, overrides)
     assert trials.is_rescored == (name == 'MaskScoringRoIHead' and not zoo.MMDET2)
     if trials.is_rescored:
         assert result.calibration is None
@@ -158,21 +162,21 @@ def test_tune_follows_a_head_that_changes_its_detections_afterwards(name, made, 
 
 
 @pytest.mark.one_stack
-def test_too_many_candidates_for_the_later_layers_are_refused(made, tmp_path, monkeypatch):
+def test_too_many_candidates_for_the_later_layers_are_refused(make_config, tmp_path, monkeypatch):
     monkeypatch.setattr(refinement, 'MAX_CANDIDATES', 3)
     with pytest.raises(InputError, match='at most 3: raise score_thr'):
-        tune(*made('GridRoIHead'), tmp_path, PLAN, split='test', progress=False)
+        tune(*make_config('GridRoIHead'), tmp_path, PLAN, split='test', progress=False)
 
 
 @only_mmdet3
 @torch.no_grad()
 @pytest.mark.parametrize('name', [MASK_RCNN, 'DETRHead'])
-def test_views_and_the_inferencer_keep_the_options(name, made, tmp_path):
+def test_views_and_the_inferencer_keep_the_options(name, make_config, tmp_path):
     from mmcv.transforms import Compose
     from mmdet.apis import DetInferencer
     from mmengine.dataset import pseudo_collate
 
-    stock, checkpoint = made(name)
+    stock, checkpoint = make_config(name)
     config = runtime.to_plugin(runtime.load_config(stock))
     options = dict(max_per_class=1, extra_fields=['class_scores', 'prior_inds'])
     config.merge_from_dict({'.'.join((*runtime.head_site(config).test_cfg, 'postproc')): options})
@@ -198,7 +202,9 @@ def test_views_and_the_inferencer_keep_the_options(name, made, tmp_path):
     assert 0 < len(merged) == len(merged.labels.unique()) == len(merged.prior_inds)
     if name == MASK_RCNN:
         inferencer.model.roi_head.mask_head.conv_logits.bias.fill_(9)  # a mask fills its box
-        flipped = model.test_step({key: own[1:] for key, own in data.items()})[0].pred_instances
+        flipped = model.test_step({key: views_of_key[1:] for key, views_of_key in data.items()})[
+            0
+        ].pred_instances
         for mask, box in zip(flipped.masks, flipped.bboxes):
             columns = mask.any(0).nonzero()
             assert abs(columns.min() - box[0]) < 2

@@ -33,14 +33,14 @@ def predict_seed(seed):
     return results(head, scene(head, seed))
 
 
-def test_threads_that_share_a_head_get_right_answers():
+def test_threads_that_share_a_head_get_correct_results():
     head = zoo.build_twin('FCOSHead')
     jobs = [(scene(head, i), dict(head.test_cfg, max_per_img=3 + i)) for i in range(6)]
     expected = [results(head, outputs, cfg=cfg) for outputs, cfg in jobs]
     with ThreadPoolExecutor(6) as pool:
-        answers = pool.map(lambda job: results(head, job[0], cfg=job[1]), jobs * 50)
-        for answer, wanted in zip(answers, expected * 50):
-            assert_identical(answer, wanted)
+        outputs_by_job = pool.map(lambda job: results(head, job[0], cfg=job[1]), jobs * 50)
+        for actual, reference in zip(outputs_by_job, expected * 50):
+            assert_identical(actual, reference)
 
 
 @pytest.mark.filterwarnings('ignore')
@@ -49,8 +49,8 @@ def test_workers_give_the_single_process_result(method):
     expected = [predict_seed(seed) for seed in range(2)]
     # One thread, as in torch's own data workers: its thread pool does not survive a fork.
     with multiprocessing.get_context(method).Pool(1, torch.set_num_threads, [1]) as pool:
-        for answer, wanted in zip(pool.map_async(predict_seed, range(2)).get(300), expected):
-            assert_identical(answer, wanted)
+        for actual, reference in zip(pool.map_async(predict_seed, range(2)).get(300), expected):
+            assert_identical(actual, reference)
 
 
 def test_ten_thousand_changing_sizes_leave_memory_flat():

@@ -1,4 +1,4 @@
-"""The stages in force, as text."""
+"""The active post-processing settings, as text."""
 
 from __future__ import annotations
 
@@ -18,10 +18,7 @@ _SCOPES = {
 
 
 def describe(image: CapturedImage, names: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Each key with its value.
-
-    ``names`` is empty where neither the config nor the checkpoint names the classes.
-    """
+    """Yield (setting, value) pairs. ``names`` is empty if the class names are unknown."""
     options = image.options
     if names:
         yield 'classes', listed(names)

@@ -20,8 +20,16 @@ COMMANDS = ('demo', 'check', 'tune', 'apply', 'ensemble', 'export')
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    # With torch and mmdet loaded, a full collection takes half a second. Compiling the kernels or
-    # reading a result file would set off one after another.
+    """Run a subcommand.
+
+    Args:
+        argv: The arguments without the program name. Defaults to ``sys.argv[1:]``.
+
+    Returns:
+        The exit status: 0 on success, 1 for an error in the input, 130 if interrupted.
+    """
+    # With torch and mmdet loaded, a full garbage collection takes half a second. Compiling the
+    # kernels or reading a result file would trigger many of them.
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
     parser = argparse.ArgumentParser(
         prog='mmdet-postproc', description='Fast, tunable post-processing for mmdetection.'

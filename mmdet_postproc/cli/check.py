@@ -19,8 +19,8 @@ def run(args: argparse.Namespace) -> int:
 
     with runtime.quiet():
         config = runtime.load_config(args.config, args.cfg_options)
-        head, answer, names = inspect(config, args.checkpoint)
-    print(f'The plugin ran in {head}. The stages in force:\n')
-    for stage, value in describe(answer, names):
+        head, captured, names = inspect(config, args.checkpoint)
+    print(f'The plugin ran in {head}. Active settings:\n')
+    for stage, value in describe(captured, names):
         print(f'  {stage:<15}{value}')
     return 0

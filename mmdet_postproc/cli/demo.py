@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         '--work-dir',
         type=Path,
         default=Path('work_dirs', 'demo'),
-        help="for the toy's config, checkpoint and images (default: %(default)s)",
+        help='the folder for the config, checkpoint and images (default: %(default)s)',
     )
     parser.add_argument(
         '--out', type=Path, help='the before-and-after picture (default: WORK_DIR/picture.png)'

@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
     from ..export.verify import table
 
     with runtime.quiet():
-        rounds = export(
+        comparisons = export(
             args.config,
             args.checkpoint,
             args.out,
@@ -41,5 +41,5 @@ def run(args: argparse.Namespace) -> int:
             opset=args.opset,
             cfg_options=args.cfg_options,
         )
-    print(f'{table(rounds)}\n\nONNX Runtime agrees with PyTorch. Wrote {args.out}')
+    print(f'{table(comparisons)}\n\nONNX Runtime agrees with PyTorch. Wrote {args.out}')
     return 0

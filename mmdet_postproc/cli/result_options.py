@@ -1,4 +1,4 @@
-"""The options that say how to read result files, for all commands that take them."""
+"""Command-line options for reading result files, shared by several commands."""
 
 from __future__ import annotations
 
@@ -11,10 +11,15 @@ from ..core.config.values import refuse
 
 
 def add_conventions(parser: argparse._ActionsContainer, several_files: bool = False) -> None:
-    nargs, each = ('+', '; one for all files, or one for each') if several_files else (1, '')
+    nargs, suffix = ('+', '; one for all files, or one for each') if several_files else (1, '')
     add = parser.add_argument
-    add('--category-map', nargs=nargs, metavar='RULE', help=f'remap the ids: {CATEGORY_MAPS}{each}')
-    add('--box-format', nargs=nargs, choices=BOX_FORMATS, help=f'default: xywh{each}')
+    add(
+        '--category-map',
+        nargs=nargs,
+        metavar='RULE',
+        help=f'remap the ids: {CATEGORY_MAPS}{suffix}',
+    )
+    add('--box-format', nargs=nargs, choices=BOX_FORMATS, help=f'default: xywh{suffix}')
 
 
 def add_image_options(parser: argparse._ActionsContainer) -> None:
@@ -26,18 +31,18 @@ def add_image_options(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         '--missing-images',
         choices=MISSING_IMAGES,
-        help='in an image that a file lacks, its detector found nothing (empty, the default for a '
-        'few images) or was not run (skip)',
+        help='what an image missing from a file means: the detector found nothing (empty, the '
+        'default if few are missing) or was not run on it (skip)',
     )
 
 
 def conventions(args: argparse.Namespace, files: int = 1) -> list[Conventions]:
-    """Those of each file."""
+    """The ``Conventions`` of each of the ``files`` result files."""
 
-    def for_each_file(option: str, given: list[str] | None) -> list[str | None]:
-        values: list[str | None] = [*given] if given else [None]
+    def for_each_file(option: str, arguments: list[str] | None) -> list[str | None]:
+        values: list[str | None] = [*arguments] if arguments else [None]
         if len(values) not in (1, files):
-            refuse(option, given, f'give one for all files, or one for each of the {files}')
+            refuse(option, arguments, f'give one for all files, or one for each of the {files}')
         return values * (files // len(values))
 
     maps = for_each_file('--category-map', args.category_map)

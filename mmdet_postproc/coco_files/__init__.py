@@ -1,12 +1,15 @@
-"""COCO's result and annotation files, as people have them. Imports no mm* package."""
+"""Reading, validating and writing COCO result and annotation files. Imports no mm* package."""
 
 from .agreement import ResultFile, check_against_results, check_against_truth
 from .conventions import Conventions
 from .ids import Catalog
 from .results import Results, read_results, write_results
-from .truth import Truth, read_truth
+from .truth import AnnotationFile, read_truth
+
+Truth = AnnotationFile
 
 __all__ = [
+    'AnnotationFile',
     'Catalog',
     'Conventions',
     'ResultFile',

@@ -1,7 +1,7 @@
-"""Refusing a result file that hardly matches the annotations or another file, with the cause.
+"""Rejecting a result file that does not match the annotations or another result file.
 
-The cause is found by reading the file in other ways, until one matches. The file is never used in
-that way unasked: the error names the option.
+To find the cause, other interpretations of the file's ids and boxes are tried. One that matches is
+never applied automatically: the error names the option that selects it.
 """
 
 from __future__ import annotations
@@ -16,101 +16,136 @@ from ..core.box_units import are_normalised
 from ..errors import InputError
 from .conventions import POSITIONS, Conventions, as_xywh, mapped_category
 from .file_names import FileNames
-from .ids import Catalog, id_meaning
-from .matching import Count, Reference
+from .ids import Catalog, canonical_id
+from .matching import MatchCount, Reference
 from .results import Results
-from .truth import Truth
+from .truth import AnnotationFile
 
-#: How many of an image's best boxes are matched. A result file also offers only its best.
-_TOP_AGAINST_TRUTH, _TOP_AGAINST_RESULTS, _TOP_OFFERED = 10, 3, 30
-#: Fewer boxes than this prove nothing.
+#: How many top boxes of each image are matched: against annotations, against another result file,
+#: and in that other file.
+_TOP_AGAINST_TRUTH, _TOP_AGAINST_RESULTS, _TOP_OF_REFERENCE = 10, 3, 30
+#: Fewer boxes than this are not enough evidence.
 _MIN_BOXES = 5
-#: A file that matches a little is refused too if another reading matches this many times more.
-_TIMES_BETTER = 6
-#: The same for ids that ignore the gaps in the annotations', and so are right up to the first gap.
-_TIMES_BETTER_WITH_GAPS = 1.25
+#: A file that matches is still rejected if another interpretation matches this many times more.
+_MIN_GAIN = 6
+#: The same for consecutive ids where the annotations' have gaps. They agree up to the first gap.
+_MIN_GAIN_WITH_GAPS = 1.25
 #: Two categories are reported as confused from this many objects, and this fraction of them.
 _MIN_CONFUSED, _CONFUSED_FRACTION = 10, 0.9
-_GIVE_PAIRS = 'give --category-map OLD=NEW,OLD=NEW,... for this file'
+_CATEGORY_MAP_HINT = 'give --category-map OLD=NEW,OLD=NEW,... for this file'
 _BOX_FORMATS = {'xyxy': 'x1, y1, x2, y2', 'cxcywh': 'centre x, centre y, width, height'}
 
 
 class ResultFile(NamedTuple):
+    """A result file's detections, and the conventions with which they were read."""
+
     path: Path
     results: Results
     conventions: Conventions
 
 
-class _Reading(NamedTuple):
-    """Another way to read a file."""
+class _Interpretation(NamedTuple):
+    """The file as it would be read with another option."""
 
     results: Results
     cause: str
     option: str
-    times_better: float = _TIMES_BETTER
+    min_gain: float = _MIN_GAIN
 
 
-def check_against_truth(file: ResultFile, truth: Truth) -> list[str]:
-    """Refuse results that cannot be meant for these annotations, and return any doubts."""
+def check_against_truth(file: ResultFile, truth: AnnotationFile) -> list[str]:
+    """Check that a result file belongs to the annotations.
+
+    Args:
+        file: Read with ``truth.catalog``.
+        truth: The annotations.
+
+    Returns:
+        Warnings about categories that may be confused.
+
+    Raises:
+        InputError: If the file does not match. The message names the likely cause.
+    """
     path, results, catalog = file.path, file.results, truth.catalog
-    for stranger in results.images[results.images >= truth.image_count][:1]:
+    unknown = results.images[results.images >= truth.image_count]
+    if len(unknown):
         raise InputError(
-            f'{path}: image {catalog.images.spellings[stranger]!r} is not in {truth.path}, as an '
+            f'{path}: image {catalog.images.spellings[unknown[0]]!r} is not in {truth.path}, as an '
             'id or as a file name. Give the annotations of the images that the detector ran on'
         )
-    blank = np.ones(len(truth.images)), np.full(len(truth.images), None)
-    objects = Results(truth.images, truth.categories, truth.boxes, *blank).take(~truth.crowds)
+    scores, extras = np.ones(len(truth.images)), np.full(len(truth.images), None)
+    annotations = Results(truth.images, truth.categories, truth.boxes, scores, extras)
+    objects = annotations.take(~truth.crowds)
     reference = Reference(objects, _TOP_AGAINST_TRUTH, None, truth.verified is not None)
-    count = _check_readings(file, reference, truth.path, catalog)
+    count = _check_interpretations(file, reference, truth.path, catalog)
 
     known = results.categories < catalog.categories.in_truth
     if len(known) and not known.any():
-        raise InputError(f'{path}: none of its category ids is in {truth.path}: {_GIVE_PAIRS}')
+        raise InputError(
+            f'{path}: none of its category ids is in {truth.path}: {_CATEGORY_MAP_HINT}'
+        )
     evidence = count.boxes if count.matched else min(len(results.scores), len(objects.scores))
     if evidence >= _MIN_BOXES and not count.is_match:
-        raise InputError(_no_match(file, reference, truth.path, count))
+        raise InputError(_mismatch_message(file, reference, truth.path, count))
     return list(_confusions(file, reference, truth.path, catalog))
 
 
 def check_against_results(file: ResultFile, other: ResultFile, catalog: Catalog) -> list[str]:
-    """The same for two result files. As each may have found what the other has missed, only a
-    reading that matches far better refuses one."""
+    """Check that two result files use the same ids and box format.
+
+    Each detector may find what the other misses, so a poor match alone is only a warning.
+
+    Args:
+        file: The file to check.
+        other: The file to compare it with.
+        catalog: The catalog with which both were read.
+
+    Returns:
+        Warnings about a poor match or confused categories.
+
+    Raises:
+        InputError: If another interpretation of ``file`` matches far better.
+    """
     if other.conventions.category_map is not None:  # then the user has compared their ids
         file = file._replace(conventions=file.conventions._replace(category_map='same'))
-    reference = Reference(other.results, _TOP_AGAINST_RESULTS, _TOP_OFFERED)
-    count = _check_readings(file, reference, other.path, catalog)
+    reference = Reference(other.results, _TOP_AGAINST_RESULTS, _TOP_OF_REFERENCE)
+    count = _check_interpretations(file, reference, other.path, catalog)
     if count.boxes >= _MIN_BOXES and not count.is_match:
-        return [_no_match(file, reference, other.path, count)]
+        return [_mismatch_message(file, reference, other.path, count)]
     return list(_confusions(file, reference, other.path, catalog))
 
 
-def _check_readings(file: ResultFile, reference: Reference, other: Path, catalog: Catalog) -> Count:
-    """How the file matches as it is read. It is refused if another reading is far better."""
+def _check_interpretations(
+    file: ResultFile, reference: Reference, other: Path, catalog: Catalog
+) -> MatchCount:
+    """Count the file's matches. Raises if another interpretation matches far better."""
     boxes = {str(file.path): file.results, str(other): reference.boxes}
-    are_normalised({name: own.take(_spread(own)).corners() for name, own in boxes.items()})
+    are_normalised({name: part.take(_subsample(part)).corners() for name, part in boxes.items()})
     count = reference.match(file.results)
-    readings = _category_readings(file, catalog)
-    if _TIMES_BETTER * count.matched <= count.boxes or not count.is_match:
-        readings += _other_readings(file, catalog)
+    alternatives = _category_interpretations(file, catalog)
+    if _MIN_GAIN * count.matched <= count.boxes or not count.is_match:
+        alternatives += _other_interpretations(file, catalog)
     else:
-        readings = [each for each in readings if each.times_better < _TIMES_BETTER]
-    counts = [(reference.match(reading.results), reading) for reading in readings]
-    for better, reading in sorted(counts, key=lambda pair: -pair[0].matched):
-        times = reading.times_better if count.is_match else 1
-        if better.is_match and better.matched >= times * count.matched + _MIN_BOXES:
+        alternatives = [
+            alternative for alternative in alternatives if alternative.min_gain < _MIN_GAIN
+        ]
+    counts = [(reference.match(alternative.results), alternative) for alternative in alternatives]
+    for better, alternative in sorted(counts, key=lambda pair: -pair[0].matched):
+        min_gain = alternative.min_gain if count.is_match else 1
+        if better.is_match and better.matched >= min_gain * count.matched + _MIN_BOXES:
             raise InputError(
-                f'{file.path} does not match {other}: {reading.cause}. Give {reading.option} for '
-                f'this file: {better.matched:,} of its best boxes then match, instead of '
-                f'{count.matched:,}'
+                f'{file.path} does not match {other}: {alternative.cause}. '
+                f'Give {alternative.option} for this file: {better.matched:,} of its best boxes '
+                f'then match, instead of {count.matched:,}'
             )
     return count
 
 
-def _spread(results: Results, count: int = 10_000) -> slice:
+def _subsample(results: Results, count: int = 10_000) -> slice:
     return slice(None, None, len(results.scores) // count + 1)
 
 
-def _category_readings(file: ResultFile, catalog: Catalog) -> list[_Reading]:
+def _category_interpretations(file: ResultFile, catalog: Catalog) -> list[_Interpretation]:
     if file.conventions.category_map is not None:
         return []
     ids = catalog.categories
@@ -121,40 +156,44 @@ def _category_readings(file: ResultFile, catalog: Catalog) -> list[_Reading]:
         if listed
     }
     causes.update({'+1': 'its category ids are 1 lower', '-1': 'its category ids are 1 higher'})
-    readings = []
+    alternatives = []
     for rule, cause in causes.items():
-        new = (mapped_category(old, rule, listed) for old in ids.spellings)
-        found = (None if each is None else ids.find(each) for each in new)
-        table = np.array([len(ids.spellings) if n is None else n for n in found], np.int64)
+        mapped = (mapped_category(old, rule, listed) for old in ids.spellings)
+        numbers = (None if value is None else ids.find(value) for value in mapped)
+        table = np.array([len(ids.spellings) if n is None else n for n in numbers], np.int64)
         keeps_first = len(table) > 0 and table[0] == 0
-        times = _TIMES_BETTER_WITH_GAPS if keeps_first else _TIMES_BETTER
+        min_gain = _MIN_GAIN_WITH_GAPS if keeps_first else _MIN_GAIN
         results = file.results._replace(categories=table[file.results.categories])
-        readings.append(_Reading(results, cause, f'--category-map {rule}', times))
-    return readings
+        alternatives.append(_Interpretation(results, cause, f'--category-map {rule}', min_gain))
+    return alternatives
 
 
-def _other_readings(file: ResultFile, catalog: Catalog) -> Iterator[_Reading]:
+def _other_interpretations(file: ResultFile, catalog: Catalog) -> Iterator[_Interpretation]:
     results, images = file.results, catalog.images
     if file.conventions.box_format is None:
         for name, meaning in _BOX_FORMATS.items():
             cause = f'its boxes are {meaning}, not x, y, width, height'
             boxes = as_xywh(results.boxes, name)
-            yield _Reading(results._replace(boxes=boxes), cause, f'--box-format {name}')
+            yield _Interpretation(results._replace(boxes=boxes), cause, f'--box-format {name}')
     if images.in_truth and not file.conventions.match_by_stem:
         index = FileNames(images.names)
-        found = (index.find(str(id_meaning(each))).images for each in images.spellings)
-        table = np.array([own[0] if own else len(images.spellings) for own in found], np.int64)
+        matches = (index.find(str(canonical_id(value))).images for value in images.spellings)
+        unknown = len(images.spellings)
+        table = np.array([match[0] if match else unknown for match in matches], np.int64)
+        by_stem = results._replace(images=table[results.images])
         cause = "its image ids are the stems of the images' file names"
-        yield _Reading(results._replace(images=table[results.images]), cause, '--match-by-stem')
+        yield _Interpretation(by_stem, cause, '--match-by-stem')
 
 
-def _no_match(file: ResultFile, reference: Reference, other: Path, count: Count) -> str:
+def _mismatch_message(
+    file: ResultFile, reference: Reference, other: Path, count: MatchCount
+) -> str:
     def without_categories(results: Results) -> Results:
         return results._replace(categories=np.zeros_like(results.categories))
 
     any_category = reference._replace(boxes=without_categories(reference.boxes))
     if any_category.match(without_categories(file.results)).is_match:
-        cause = f'The boxes do, but their category ids differ: {_GIVE_PAIRS}'
+        cause = f'The boxes do, but their category ids differ: {_CATEGORY_MAP_HINT}'
     else:
         cause = (
             'Most likely the files are of different images, such as two splits that use the same '
@@ -170,21 +209,28 @@ def _no_match(file: ResultFile, reference: Reference, other: Path, count: Count)
 def _confusions(
     file: ResultFile, reference: Reference, other: Path, catalog: Catalog
 ) -> Iterator[str]:
-    """A detector may well take one class for another. Only two that change places are refused."""
+    """Warn about consistently confused categories. Only two swapped ones are an error."""
     pairs, ids = reference.category_pairs(file.results), catalog.categories.spellings
     totals: Counter[int] = Counter()
-    for (theirs, _), count in pairs.items():
-        totals[theirs] += count
+    for (expected, _), count in pairs.items():
+        totals[expected] += count
     confused = [
-        (ids[theirs], ids[ours])
-        for (theirs, ours), count in pairs.items()
-        if ours != theirs and count >= max(_MIN_CONFUSED, _CONFUSED_FRACTION * totals[theirs])
+        (ids[expected], ids[predicted])
+        for (expected, predicted), count in pairs.items()
+        if predicted != expected
+        and count >= max(_MIN_CONFUSED, _CONFUSED_FRACTION * totals[expected])
     ]
-    for wanted, own in confused:
-        finding = f'The objects of category {wanted!r} in {other} are {own!r} in {file.path}'
-        if (own, wanted) in confused and file.conventions.category_map is None:
+    for expected_id, predicted_id in confused:
+        finding = (
+            f'The objects of category {expected_id!r} in {other} are {predicted_id!r} '
+            f'in {file.path}'
+        )
+        if (predicted_id, expected_id) in confused and file.conventions.category_map is None:
             rule = ','.join(f'{old}={new}' for new, old in confused)
             raise InputError(
                 f'{finding}, and the other way round. Give --category-map {rule} for that file'
             )
-        yield f'{finding}. If that is only another id for them, give --category-map {own}={wanted}'
+        yield (
+            f'{finding}. If that is only another id for them, give '
+            f'--category-map {predicted_id}={expected_id}'
+        )

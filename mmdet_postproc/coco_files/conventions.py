@@ -1,4 +1,4 @@
-"""The options with which a user says how a result file is to be read."""
+"""The options that describe a result file's ids and box format."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from ..core.config.values import refuse
 from ..errors import InputError
-from .ids import Id, id_meaning
+from .ids import Id, canonical_id
 
 BOX_FORMATS = ('xywh', 'xyxy', 'cxcywh')
 #: For ids that are positions in the annotation file's list of categories: the first position.
@@ -22,7 +22,7 @@ CATEGORY_MAPS = (
 
 
 class Conventions(NamedTuple):
-    """None stands for COCO's own convention, which is then checked against the other files."""
+    """How to read a result file. None means COCO's format, checked against the other files."""
 
     #: One of ``CATEGORY_MAPS``.
     category_map: str | None = None
@@ -32,6 +32,7 @@ class Conventions(NamedTuple):
     match_by_stem: bool = False
 
     def checked(self) -> Conventions:
+        """Validate the options and return ``self``."""
         if self.box_format not in (None, *BOX_FORMATS):
             refuse('--box-format', self.box_format, f'choose from {", ".join(BOX_FORMATS)}')
         rule = self.category_map
@@ -41,6 +42,7 @@ class Conventions(NamedTuple):
 
 
 def as_xywh(boxes: np.ndarray, box_format: str | None) -> np.ndarray:
+    """Convert (N, 4) boxes from one of ``BOX_FORMATS`` to x, y, width, height."""
     first, second = boxes[:, :2], boxes[:, 2:]
     with np.errstate(over='ignore', invalid='ignore'):  # the pipeline drops what is not finite
         if box_format == 'xyxy':
@@ -51,24 +53,25 @@ def as_xywh(boxes: np.ndarray, box_format: str | None) -> np.ndarray:
 
 
 def mapped_category(value: Id, rule: str, categories: Sequence[Id]) -> Id | None:
-    """The id that ``rule`` gives a category, or None if it has none for it.
+    """The id that ``rule`` maps ``value`` to, or None if it is out of range.
 
     ``categories`` are the ids of the annotation file, in its order.
     """
-    meaning, offset = id_meaning(value), _offset(rule)
+    canonical, offset = canonical_id(value), _offset(rule)
     if rule in POSITIONS:
-        position = meaning - POSITIONS[rule] if isinstance(meaning, int) else -1
+        position = canonical - POSITIONS[rule] if isinstance(canonical, int) else -1
         return categories[position] if 0 <= position < len(categories) else None
     if offset is not None:
-        return meaning + offset if isinstance(meaning, int) else None
-    return value if rule == 'same' else _pairs(rule).get(meaning, value)
+        return canonical + offset if isinstance(canonical, int) else None
+    return value if rule == 'same' else _pairs(rule).get(canonical, value)
 
 
 def mapped_categories(
     path: Path, ids: Sequence[Id], rule: str, categories: Sequence[Id]
 ) -> list[Id]:
+    """Apply ``rule`` to every id of the file at ``path``. Raises for an id that it cannot map."""
     if rule in POSITIONS and not categories:
-        raise InputError(f"--category-map {rule} counts the annotations' categories: give --ann")
+        raise InputError(f"--category-map {rule} refers to the annotations' categories: give --ann")
     table = {}
     for value in dict.fromkeys(ids):
         new = mapped_category(value, rule, categories)
@@ -86,8 +89,8 @@ def _pairs(rule: str) -> dict[int | str, int | str]:
     pairs = [[side.strip() for side in pair.split('=')] for pair in rule.split(',')]
     if not all(len(pair) == 2 and all(pair) for pair in pairs):
         refuse('--category-map', rule, f'give {CATEGORY_MAPS}')
-    return {_typed(old): _typed(new) for old, new in pairs}
+    return {_parse_id(old): _parse_id(new) for old, new in pairs}
 
 
-def _typed(text: str) -> int | str:
-    return int(text) if re.fullmatch(r'-[0-9]{1,9}', text) else id_meaning(text)
+def _parse_id(text: str) -> int | str:
+    return int(text) if re.fullmatch(r'-[0-9]{1,9}', text) else canonical_id(text)

@@ -1,4 +1,4 @@
-"""What result and annotation files share: JSON, and a list of entries that each have a box."""
+"""JSON parsing and validation shared by result files and annotation files."""
 
 from __future__ import annotations
 
@@ -9,12 +9,13 @@ from typing import Any, Sequence
 import numpy as np
 
 from ..errors import InputError
+from .ids import Id
 
 #: Parsing takes about six times a file's size in memory.
 MAX_FILE_BYTES = 2 * 2**30
 BOX_KEYS = ('image_id', 'category_id', 'bbox')
 _NUMBERS = frozenset((int, float, str))  # str() is how many scripts get float32 into JSON
-#: How other files start, and what to say about them.
+#: The magic bytes of other formats, and the error message for each.
 _NOT_JSON = {
     b'\x80': 'a pickle, such as tools/test.py --out writes. Loading one can run code, so give '
     'JSON: run tools/test.py with --cfg-options test_evaluator.outfile_prefix=NAME (mmdet 3), or '
@@ -25,15 +26,15 @@ _NOT_JSON = {
 
 
 def load(path: Path, expected: str) -> Any:
-    """The content of a JSON file. JSON lines give a list. ``expected`` goes into the errors."""
+    """The content of a JSON file. JSON lines give a list. Errors end with ``expected``."""
     if path.is_dir():
         raise InputError(f'{path} is a folder. {expected}')
     if path.stat().st_size > MAX_FILE_BYTES:
         raise InputError(f'{path}: larger than the limit of {MAX_FILE_BYTES >> 30} GiB')
     data = path.read_bytes()
-    for start, what in _NOT_JSON.items():
+    for start, description in _NOT_JSON.items():
         if data.startswith(start):
-            raise InputError(f'{path}: this is {what}')
+            raise InputError(f'{path}: this is {description}')
     try:
         return _parsed(data)
     except UnicodeDecodeError as error:
@@ -42,14 +43,14 @@ def load(path: Path, expected: str) -> Any:
         raise InputError(f'{path}: not valid JSON: {error}. {expected}') from None
 
 
-def _parsed(data: bytes) -> Any:
+def _parsed(data: bytes) -> object:
     try:
         return json.loads(data)
     except json.JSONDecodeError as error:
         if error.msg != 'Extra data':
             raise
         text = error.doc
-    entries: list[Any] = []
+    entries: list[object] = []
     for number, line in enumerate(text.split('\n'), 1):
         try:
             value = json.loads(line) if line.strip() else []
@@ -60,25 +61,25 @@ def _parsed(data: bytes) -> Any:
 
 
 def columns(
-    path: Path, entries: list[Any], what: str, keys: Sequence[str]
-) -> tuple[list[Any], list[Any], np.ndarray]:
+    path: Path, entries: list[Any], description: str, keys: Sequence[str]
+) -> tuple[list[Id], list[Id], np.ndarray]:
     """The image ids, category ids and boxes of entries that must all have ``keys``."""
     for number, entry in enumerate(entries, 1):
-        problem = _problem(entry, keys)
+        problem = _validation_error(entry, keys)
         if problem:
-            raise InputError(f'{path}: {what} {number} {problem}')
+            raise InputError(f'{path}: {description} {number} {problem}')
     images, categories, boxes = ([entry[key] for entry in entries] for key in BOX_KEYS)
     return images, categories, floats(path, 'bbox', boxes).reshape(-1, 4)
 
 
-def floats(path: Path, key: str, values: list[Any]) -> np.ndarray:
+def floats(path: Path, key: str, values: Sequence[object]) -> np.ndarray:
     try:
         return np.array(values, np.float64)
     except (OverflowError, ValueError) as error:
         raise InputError(f'{path}: a {key} is not a number: {error!s:.80}') from None
 
 
-def _problem(entry: Any, keys: Sequence[str]) -> str | None:
+def _validation_error(entry: object, keys: Sequence[str]) -> str | None:
     if type(entry) is not dict:
         return f'is {entry!r:.40}, not an object with {", ".join(keys)}'
     for key in keys:

@@ -1,7 +1,7 @@
-"""Which image each detection of a result file is in.
+"""Assigning each detection of a result file to an image.
 
-A ``file_name`` decides if the files read before have that name too. Without one, the ``image_id``
-is looked up among their ids, and then among their file names and stems.
+A ``file_name`` takes precedence if an earlier file has that name too. Otherwise the ``image_id`` is
+looked up among the known ids, and then among the known file names and stems.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import numpy as np
 
 from ..errors import InputError
 from .file_names import FileNames
-from .ids import Id, Ids, id_meaning
+from .ids import Id, Ids, canonical_id
 
 
 class _Key(NamedTuple):
@@ -26,35 +26,35 @@ class _Key(NamedTuple):
 def number_images(
     path: Path, ids: Sequence[Id], names: Sequence[str | None], known: Ids, by_stem: bool
 ) -> np.ndarray:
-    """The number in ``known`` of each detection's image. Images that it lacks are added.
+    """The number in ``known`` of each detection's image. Unknown images are added.
 
     With ``by_stem``, an id without a name is the stem of a file name even if it is a known id too.
     """
     keys = list(map(_Key._make, dict.fromkeys(zip(ids, names))))
     index = FileNames(known.names)
     numbers = _lookup(path, {key: key.name for key in keys if key.name}, index, known)
-    names_decide = bool(numbers)
+    matched_by_name = bool(numbers)
 
-    unnamed = {key: str(id_meaning(key.id)) for key in keys if not key.name}
+    unnamed = {key: str(canonical_id(key.id)) for key in keys if not key.name}
     unknown = {key: text for key, text in unnamed.items() if known.find(key.id) is None}
     if by_stem or (unknown and known.in_truth and _are_all_found(list(unnamed.values()), index)):
         numbers.update(_lookup(path, unnamed, index, known))
     else:
-        texts = {key: text for key, text in unknown.items() if id_meaning(key.id) == text}
+        texts = {key: text for key, text in unknown.items() if canonical_id(key.id) == text}
         numbers.update(_lookup(path, texts, index, known))
 
-    rest, earlier = [key for key in keys if key not in numbers], set(known.names)
-    for key, number in zip(rest, known.number(path, [key.id for key in rest]).tolist()):
+    remaining, earlier = [key for key in keys if key not in numbers], set(known.names)
+    for key, number in zip(remaining, known.number(path, [key.id for key in remaining]).tolist()):
         name = key.name or unnamed[key]
-        is_other_image = number in earlier and (names_decide if key.name else by_stem)
+        is_other_image = number in earlier and (matched_by_name if key.name else by_stem)
         if is_other_image and known.in_truth:
             raise InputError(f'{path}: no image of the annotations is named {name!r}')
-        has_name = bool(key.name) or id_meaning(key.id) == name
+        has_name = bool(key.name) or canonical_id(key.id) == name
         if is_other_image:
-            number = known.add(name, name)  # its id would lead to the other image
+            number = known.add(name, name)  # its id belongs to the other image
         elif has_name and not known.in_truth and number not in earlier:
             is_free = known.names.setdefault(number, name) == name
-            number = number if is_free else known.add(id_meaning(key.id), name)
+            number = number if is_free else known.add(canonical_id(key.id), name)
         numbers[key] = number
     by_pair: dict[tuple, int] = dict(numbers.items())
     return np.fromiter(map(by_pair.__getitem__, zip(ids, names)), np.int64, len(ids))
@@ -65,7 +65,7 @@ def _are_all_found(names: Sequence[str], index: FileNames) -> bool:
 
 
 def _lookup(path: Path, names: dict[_Key, str], index: FileNames, known: Ids) -> dict[_Key, int]:
-    """The keys whose names are found. Of several names for one image, only the closest is."""
+    """Map keys to images by name. If several names match one image, the closest is used."""
     claims: dict[int, list[tuple[tuple[int, bool], _Key]]] = {}
     for key, name in names.items():
         images, closeness = index.find(name)
@@ -79,9 +79,9 @@ def _lookup(path: Path, names: dict[_Key, str], index: FileNames, known: Ids) ->
             image = by_id if len(images) > 1 and by_id is not None else images[0]
             claims.setdefault(image, []).append((closeness, key))
     numbers = {}
-    for image, own in claims.items():
-        best = max(closeness for closeness, _ in own)
-        closest = [key for closeness, key in own if closeness == best]
+    for image, image_claims in claims.items():
+        best = max(closeness for closeness, _ in image_claims)
+        closest = [key for closeness, key in image_claims if closeness == best]
         if len({names[key] for key in closest}) == 1:
             numbers.update(dict.fromkeys(closest, image))
     return numbers

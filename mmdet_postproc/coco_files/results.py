@@ -12,7 +12,7 @@ from ..errors import InputError
 from ..files import atomic_write
 from .conventions import Conventions, as_xywh, mapped_categories
 from .entries import BOX_KEYS, columns, floats, load
-from .ids import Catalog, id_meaning, require_table
+from .ids import Catalog, canonical_id, require_table
 from .images import number_images
 
 _KEYS = (*BOX_KEYS, 'score')
@@ -21,13 +21,15 @@ _ROWS_PER_WRITE = 50_000
 
 
 class Results(NamedTuple):
+    """The detections of a result file, one row each."""
+
     images: np.ndarray  # (n,) int64, numbered by Catalog.images
     categories: np.ndarray  # (n,) int64, numbered by Catalog.categories
     boxes: np.ndarray  # (n, 4) float64 x, y, width, height
     scores: np.ndarray  # (n,) float64
     extras: np.ndarray  # (n,) objects: a dict of the other keys, such as segmentation, or None
 
-    def take(self, rows: Any) -> Results:
+    def take(self, rows: np.ndarray | slice) -> Results:
         return Results._make(field[rows] for field in self)
 
     def corners(self) -> np.ndarray:
@@ -38,7 +40,16 @@ class Results(NamedTuple):
 
 
 def read_results(path: Path, catalog: Catalog, conventions: Conventions | None = None) -> Results:
-    """Read a JSON list of detections, JSON lines, or a COCO dict whose annotations have scores."""
+    """Read a JSON list of detections, JSON lines, or a COCO dict whose annotations have scores.
+
+    Args:
+        path: The result file.
+        catalog: The ids of the files read so far. This file's new ids are added.
+        conventions: How to interpret the ids and boxes. The default is COCO's format.
+
+    Returns:
+        The detections, in the file's order.
+    """
     rule, box_format, by_stem = conventions or Conventions()
     entries, image_table, category_table = _detections(path, load(path, _EXPECTED))
     image_ids, category_ids, boxes = columns(path, entries, 'detection', _KEYS)
@@ -53,7 +64,9 @@ def read_results(path: Path, catalog: Catalog, conventions: Conventions | None =
         category_ids = mapped_categories(path, category_ids, rule, listed)
     categories, boxes = catalog.categories.number(path, category_ids), as_xywh(boxes, box_format)
     scores = floats(path, 'score', [entry['score'] for entry in entries])
-    for index in np.flatnonzero(np.isfinite(scores) & ((scores < 0) | (scores > 1.00001))):
+    invalid = np.flatnonzero(np.isfinite(scores) & ((scores < 0) | (scores > 1.00001)))
+    if len(invalid):
+        index = invalid[0]
         raise InputError(
             f'{path}: detection {index + 1} has the score {scores[index]:g}, not one from 0 to 1'
         )
@@ -65,10 +78,10 @@ def read_results(path: Path, catalog: Catalog, conventions: Conventions | None =
 
 
 def _detections(path: Path, content: Any) -> tuple[list[Any], Any, Any]:
-    """With the file's lists of images and of categories, which only a COCO dict has."""
+    """The detections, images and categories. Only a COCO dict lists the last two."""
     if type(content) is list:
         return content, [], []
-    if type(content) is dict and 'bbox' in content:  # JSON lines, and only one of them
+    if type(content) is dict and 'bbox' in content:  # JSON lines with a single line
         return [content], [], []
     entries = content.get('annotations') if type(content) is dict else None
     if type(entries) is not list:
@@ -82,15 +95,24 @@ def _file_names(path: Path, entries: list[Any], table: Any, catalog: Catalog) ->
     """Each detection's own ``file_name``, or that of its image in the file's list of images."""
     require_table(path, table)
     catalog.images.require_valid(path, [row['id'] for row in table])
-    listed = {id_meaning(row['id']): row.get('file_name') for row in table}
+    listed = {canonical_id(row['id']): row.get('file_name') for row in table}
     names = [entry.get('file_name') for entry in entries]
     if listed:
-        names = [own or listed.get(id_meaning(e['image_id'])) for own, e in zip(names, entries)]
+        names = [
+            name or listed.get(canonical_id(entry['image_id']))
+            for name, entry in zip(names, entries)
+        ]
     return [str(name) if name else None for name in names]
 
 
 def write_results(path: Path, results: Results, catalog: Catalog) -> None:
-    """Write a JSON list, atomically. All numbers must be finite."""
+    """Write detections as a JSON list, atomically.
+
+    Args:
+        path: The file to write.
+        results: The detections. All numbers must be finite.
+        catalog: Maps the image and category numbers back to ids.
+    """
     images, categories = (
         np.array([json.dumps(spelling) for spelling in ids.spellings], object)
         for ids in (catalog.images, catalog.categories)

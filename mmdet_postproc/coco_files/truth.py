@@ -24,9 +24,12 @@ _IS_CROWD = {
 
 
 @dataclass(frozen=True, eq=False)
-class Truth:
-    """The annotations of an annotation file. Its images and categories are numbered from 0 in the
-    file's order, and have the lowest numbers of ``catalog``."""
+class AnnotationFile:
+    """The content of a COCO annotation file.
+
+    Its images and categories are numbered from 0 in the file's order, and have the lowest numbers
+    in ``catalog``.
+    """
 
     path: Path
     catalog: Catalog
@@ -35,7 +38,7 @@ class Truth:
     boxes: np.ndarray  # (n, 4) float64 x, y, width, height
     crowds: np.ndarray  # (n,) bool
     #: Only for federated labels, such as LVIS's: for each image, the categories of which every
-    #: object is labelled. A detection of another category that matches nothing is not wrong.
+    #: object is labelled. An unmatched detection of any other category is ignored.
     verified: list[np.ndarray] | None
 
     @property
@@ -44,15 +47,21 @@ class Truth:
 
     @property
     def class_names(self) -> list[str]:
-        """A category without a name goes by its id."""
+        """The category names, with the id in place of a missing name."""
         ids = self.catalog.categories
         return [ids.names.get(n, str(ids.spellings[n])) for n in range(ids.in_truth)]
 
 
-def read_truth(path: Path) -> Truth:
-    """Read this first, and the result files with its ``catalog``.
+def read_truth(path: Path) -> AnnotationFile:
+    """Read a COCO annotation file. Call it before reading result files with its ``catalog``.
 
-    As in COCO's evaluation, annotations of an image or a category that is not listed are left out.
+    As in COCO's evaluation, annotations of an unlisted image or category are dropped.
+
+    Args:
+        path: The JSON file.
+
+    Returns:
+        The annotations, and a new ``Catalog`` of their ids.
     """
     content, catalog = load(path, _EXPECTED), Catalog()
     for table in ('images', 'categories', 'annotations'):
@@ -69,21 +78,26 @@ def read_truth(path: Path) -> Truth:
     image_ids, category_ids, boxes = columns(path, entries, 'annotation', BOX_KEYS)
     images = catalog.images.number(path, image_ids)
     categories = catalog.categories.number(path, category_ids)
-    for index in np.flatnonzero(~np.isfinite(boxes).all(1)):
-        raise InputError(f'{path}: annotation {index + 1} has a bbox that is not finite')
+    invalid = np.flatnonzero(~np.isfinite(boxes).all(1))
+    if len(invalid):
+        raise InputError(f'{path}: annotation {invalid[0] + 1} has a bbox that is not finite')
     crowds = np.array([_is_crowd(path, entry.get('iscrowd')) for entry in entries], bool)
     listed = (images < catalog.images.in_truth) & (categories < catalog.categories.in_truth)
     if entries and not listed.any():
         raise InputError(f'{path}: no annotation has both a listed image and a listed category')
     images, categories, boxes, crowds = (f[listed] for f in (images, categories, boxes, crowds))
     verified = _verified(path, content['images'], catalog, images, categories)
-    return Truth(path, catalog, images, categories, boxes, crowds, verified)
+    return AnnotationFile(path, catalog, images, categories, boxes, crowds, verified)
 
 
 def _verified(
-    path: Path, table: list[Any], catalog: Catalog, images: np.ndarray, categories: np.ndarray
+    path: Path,
+    table: list[dict[str, Any]],
+    catalog: Catalog,
+    images: np.ndarray,
+    categories: np.ndarray,
 ) -> list[np.ndarray] | None:
-    """As in lvis-api: an image's own and its negative categories, less the not exhaustive ones."""
+    """As in lvis-api: an image's positive and negative categories, minus non-exhaustive ones."""
     if not any(_NEGATIVE in row or row.get(_NOT_EXHAUSTIVE) for row in table):
         return None
 
@@ -92,19 +106,19 @@ def _verified(
         if type(ids) is not list:
             raise InputError(f'{path}: {key} of image {row["id"]!r} is not a list of category ids')
         catalog.categories.require_valid(path, ids)
-        return every.intersection(map(catalog.categories.find, ids))
+        return all_categories.intersection(map(catalog.categories.find, ids))
 
-    every = set(range(catalog.categories.in_truth))
+    all_categories = set(range(catalog.categories.in_truth))
     verified: list[set[int]] = [set() for _ in range(catalog.images.in_truth)]
     for image, category in zip(images.tolist(), categories.tolist()):
         verified[image].add(category)
     for image, row in zip(catalog.images.number(path, [row['id'] for row in table]), table):
-        verified[image].update(numbers(row, _NEGATIVE) if _NEGATIVE in row else every)
+        verified[image].update(numbers(row, _NEGATIVE) if _NEGATIVE in row else all_categories)
         verified[image] -= numbers(row, _NOT_EXHAUSTIVE)
-    return [np.array(sorted(own), np.int64) for own in verified]
+    return [np.array(sorted(category_set), np.int64) for category_set in verified]
 
 
-def _is_crowd(path: Path, value: Any) -> bool:
+def _is_crowd(path: Path, value: object) -> bool:
     is_crowd = _IS_CROWD.get(str(value).strip().lower())
     if is_crowd is None:
         raise InputError(f'{path}: iscrowd is {value!r:.40}, not 0 or 1')

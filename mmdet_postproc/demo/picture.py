@@ -1,4 +1,4 @@
-"""Draw one scene under several ways of post-processing, with the hits and misses of each."""
+"""Draw one scene for several post-processing variants, with their hits and misses."""
 
 from __future__ import annotations
 
@@ -49,10 +49,10 @@ def judge(scene: Scene, detections: Prediction) -> tuple[np.ndarray, np.ndarray,
     correct = np.zeros(len(boxes), dtype=bool)
     missed = np.ones(len(scene.boxes), dtype=bool)
     for index, overlap in enumerate(overlaps):
-        free = overlap * missed
-        if free.max() >= _MATCH_IOU:
+        available = overlap * missed
+        if available.max() >= _MATCH_IOU:
             correct[index] = True
-            missed[free.argmax()] = False
+            missed[available.argmax()] = False
     return boxes[correct], boxes[~correct], scene.boxes[missed]
 
 
@@ -69,5 +69,5 @@ def _draw_panel(axes: Axes, title: str, scene: Scene, detections: Prediction) ->
     for boxes, style in zip((correct, wrong, missed), _STYLES.values()):
         for x1, y1, x2, y2 in boxes:
             axes.add_patch(Rectangle((x1, y1), x2 - x1, y2 - y1, **style))
-    keys = [Patch(label=kind, **style) for kind, style in _STYLES.items()]
-    axes.legend(handles=keys, loc='upper center', bbox_to_anchor=(0.5, 0), ncol=len(keys))
+    legend = [Patch(label=kind, **style) for kind, style in _STYLES.items()]
+    axes.legend(handles=legend, loc='upper center', bbox_to_anchor=(0.5, 0), ncol=len(legend))

@@ -1,4 +1,4 @@
-"""The toy detector as users have theirs: a stock config, a checkpoint and labelled images."""
+"""Writing the toy detector as a user's project: a stock config, a checkpoint and a data set."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from .scenes import CLASSES, Scene, write_coco
 
 
 def write_project(folder: Path, val: Sequence[Scene], test: Sequence[Scene]) -> tuple[Path, Path]:
-    """Return the paths of the config and of the checkpoint."""
+    """Write the project into ``folder``, and return the paths of the config and the checkpoint."""
     splits = {}
     for name, scenes in dict(val=val, test=test).items():
         images = folder.resolve() / name

@@ -1,4 +1,4 @@
-"""Seeded scenes of coloured shapes that stand in overlapping rows of one class."""
+"""Seeded scenes of coloured shapes arranged in overlapping rows of one class."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-_TURN = np.linspace(0, 2 * np.pi, 32, endpoint=False)
+_ANGLES = np.linspace(0, 2 * np.pi, 32, endpoint=False)
 # Each outline touches all four sides of the unit square, so a shape's box is exact.
 _OUTLINES = {
-    'circle': (1 + np.stack([np.cos(_TURN), np.sin(_TURN)], axis=1)) / 2,
+    'circle': (1 + np.stack([np.cos(_ANGLES), np.sin(_ANGLES)], axis=1)) / 2,
     'square': np.array([(0, 0), (1, 0), (1, 1), (0, 1)]),
     'diamond': np.array([(0.5, 0), (1, 0.5), (0.5, 1), (0, 0.5)]),
     'peak': np.array([(0.5, 0), (1, 1), (0, 1)]),
@@ -36,10 +36,10 @@ CLASSES = tuple(f'{colour} {shape}' for colour, shape in _KINDS)
 
 _PIXELS_PER_ROW = 8000
 _SIDES = (32, 84)
-# Neighbours in a row are this share of a side apart, which is an IoU of about 0.65 to 0.35.
+# Neighbours in a row are this fraction of a side apart, which is an IoU of about 0.65 to 0.35.
 _STEPS = (0.2, 0.45)
-# No more than this share of a row is hidden by another row, so that every object can be seen.
-_MAX_COVER = 0.15
+# At most this fraction of a row is occluded by other rows, so that every object is visible.
+_MAX_OCCLUSION = 0.15
 
 
 class Scene(NamedTuple):
@@ -51,14 +51,14 @@ class Scene(NamedTuple):
 def generate(rng: np.random.Generator, width: int, height: int) -> Scene:
     """Draw one scene, whose number of objects grows with its area."""
     image = rng.integers(30, 50, (height, width, 3), dtype=np.uint8)
-    taken = np.zeros((height, width), dtype=bool)
+    occupied = np.zeros((height, width), dtype=bool)
     boxes, labels = [], []
     for _ in range(2 * width * height // _PIXELS_PER_ROW):
         row = _place_row(rng, width, height)
         (left, top), (right, bottom) = row[:, :2].min(axis=0), row[:, 2:].max(axis=0)
-        if taken[top:bottom, left:right].mean() > _MAX_COVER:
+        if occupied[top:bottom, left:right].mean() > _MAX_OCCLUSION:
             continue
-        taken[top:bottom, left:right] = True
+        occupied[top:bottom, left:right] = True
         label = int(rng.integers(len(CLASSES)))
         for box in row:
             _draw(image, box, label)
@@ -102,14 +102,14 @@ def _place_row(rng: np.random.Generator, width: int, height: int) -> np.ndarray:
     steps[:, rng.integers(2)] = rng.uniform(*_STEPS, len(steps))
     corners = steps.cumsum(axis=0) * size
     corners -= corners.min(axis=0)
-    room = np.array([width, height]) - size
-    corners = corners[(corners <= room).all(axis=1)]
-    corners += rng.random(2) * (room - corners.max(axis=0))
+    max_corner = np.array([width, height]) - size
+    corners = corners[(corners <= max_corner).all(axis=1)]
+    corners += rng.random(2) * (max_corner - corners.max(axis=0))
     return np.hstack([corners, corners + size]).astype(int)
 
 
 def _draw(image: np.ndarray, box: np.ndarray, label: int) -> None:
-    """Paint a see-through shape with a solid edge, so that what lies under it still shows."""
+    """Paint a translucent shape with a solid edge, so that occluded shapes stay visible."""
     colour_name, shape = _KINDS[label]
     colour = _COLOURS_BGR[colour_name]
     outline = (box[:2] + _OUTLINES[shape] * (box[2:] - box[:2] - 1)).round().astype(np.int32)

@@ -1,1 +1,1 @@
-"""A detector as one ONNX graph. ``graph`` has the stages, and ``api`` the command's flow."""
+"""Exporting a detector and its post-processing as one ONNX graph. See ``api.export``."""

@@ -1,4 +1,4 @@
-"""How each major version of mmdet prepares an image and drives a detector."""
+"""Preprocessing an image and calling a detector, on each major version of mmdet."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ from typing import Any, Mapping, Sequence
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..errors import InputError
+from ..runtime import Config
 from ..runtime.calls import backend, innermost
 from ..runtime.common import Prediction
 from ..stack import MMDET2
@@ -22,16 +23,16 @@ else:
     from mmdet.structures import DetDataSample
 
 
-def pipeline_of(config: Any) -> list[dict[str, Any]]:
-    """The steps that prepare a test image."""
+def pipeline_of(config: Config) -> list[dict[str, Any]]:
+    """The test pipeline, without the steps that load annotations."""
     dataset = innermost((backend.split_settings(config, 'test') or {}).get('dataset'))
     if not (dataset and dataset.get('pipeline')):
-        raise InputError('the config has no test pipeline, which says how to prepare an image')
+        raise InputError('the config has no test pipeline: add one to its test split')
     return [step for step in dataset['pipeline'] if not str(step['type']).endswith('Annotations')]
 
 
-def prepared(config: Any, model: Any, path: str) -> Batch:
-    """One image file as mmdet's own test loop would hand it to the network."""
+def prepared(config: Config, model: nn.Module, path: str) -> Batch:
+    """Load and preprocess one image as mmdet's test loop would."""
     if MMDET2:
         steps = Compose(replace_ImageToTensor(pipeline_of(config)))
         data = steps(dict(img_info=dict(filename=path), img_prefix=None))
@@ -46,18 +47,21 @@ def prepared(config: Any, model: Any, path: str) -> Batch:
     return Batch(image.float(), *(torch.tensor(np.array([pair], np.float32)) for pair in pairs))
 
 
-def meta_of(img_shape: Sequence[int], scale: Sequence[float], frame: Any) -> dict[str, Any]:
-    channels = (3,) * MMDET2
+def meta_of(
+    img_shape: Sequence[int], scale: Sequence[float], input_size: Sequence[int]
+) -> dict[str, object]:
+    """The image metas for a resized (height, width), a (width, height) scale and a padded size."""
+    channels = (3,) if MMDET2 else ()
     return dict(
         img_shape=(*img_shape, *channels),
         ori_shape=(img_shape[0] / scale[1], img_shape[1] / scale[0], *channels),
-        pad_shape=(*frame, *channels),
-        batch_input_shape=tuple(frame),
+        pad_shape=(*input_size, *channels),
+        batch_input_shape=tuple(input_size),
         scale_factor=np.array([*scale, *scale], np.float32) if MMDET2 else tuple(scale),
     )
 
 
-def _samples(metas: Sequence[Mapping[str, Any]]) -> list[Any]:
+def _samples(metas: Sequence[Mapping[str, object]]) -> list[DetDataSample]:
     samples = [DetDataSample() for _ in metas]
     for sample, meta in zip(samples, metas):
         for key, value in meta.items():  # the constructor would copy them, and lose the trace
@@ -65,8 +69,10 @@ def _samples(metas: Sequence[Mapping[str, Any]]) -> list[Any]:
     return samples
 
 
-def head_result(detector: Any, features: Sequence[Tensor], metas: list[dict[str, Any]]) -> Any:
-    """What the head returns, before the detector sorts it into its own format."""
+def head_result(
+    detector: nn.Module, features: Sequence[Tensor], metas: list[dict[str, object]]
+) -> object:
+    """The head's output, before the detector converts it to its result format."""
     if MMDET2:
         return detector.bbox_head.simple_test(features, metas, rescale=True)
     samples = _samples(metas)
@@ -76,13 +82,13 @@ def head_result(detector: Any, features: Sequence[Tensor], metas: list[dict[str,
     return detector.bbox_head.predict(**queries, batch_data_samples=samples, rescale=True)
 
 
-def predictions(detector: Any, batch: Batch) -> list[Prediction]:
-    """Through the detector's own method, as in mmdet's test loop."""
+def predictions(detector: nn.Module, batch: Batch) -> list[Prediction]:
+    """Predict a batch in PyTorch, with the method that mmdet's test loop calls."""
     pairs = zip(batch.img_shape.long().tolist(), batch.scale_factor.tolist())
     metas = [meta_of(shape, scale, batch.input.shape[2:]) for shape, scale in pairs]
     with torch.no_grad():
         if MMDET2:
-            found = detector.simple_test(batch.input, metas, rescale=True)
+            results = detector.simple_test(batch.input, metas, rescale=True)
         else:
-            found = detector.predict(batch.input, _samples(metas))
-    return list(map(backend.as_prediction, found))
+            results = detector.predict(batch.input, _samples(metas))
+    return list(map(backend.as_prediction, results))

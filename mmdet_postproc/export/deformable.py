@@ -1,9 +1,9 @@
-"""mmcv's deformable convolutions in standard operators. VFNet, TOOD and RepPoints have them."""
+"""mmcv's deformable convolutions in standard ONNX operators, for VFNet, TOOD and RepPoints."""
 
 from __future__ import annotations
 
 from contextlib import ExitStack, contextmanager
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator, Sequence
 from unittest import mock
 
 import torch
@@ -15,60 +15,76 @@ from ..core.tensor_ops.control import untraced
 
 
 def convolved(
-    image: Tensor, offset: Tensor, mask: Tensor | None, weight: Tensor, bias: Any, *layout: Any
+    image: Tensor,
+    offset: Tensor,
+    mask: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    *conv_args: Any,
 ) -> Tensor:
-    """Sample the image where each tap of the kernel lands, and mix them by a 1x1 convolution."""
-    stride, padding, dilation = map(_pair, layout[:3])
-    groups, parts = layout[3:5]  # of the weights, and of the offsets
+    """Deformable convolution as bilinear sampling at each kernel tap and a 1x1 convolution.
+
+    ``conv_args`` are mmcv's: stride, padding, dilation, groups and deform_groups.
+    """
+    stride, padding, dilation = map(_pair, conv_args[:3])
+    groups, deform_groups = conv_args[3:5]
     with untraced():
-        _, _, tall, wide = weight.shape
-        taps, channels = tall * wide, image.shape[1]
+        _, _, kernel_height, kernel_width = weight.shape
+        taps, channels = kernel_height * kernel_width, image.shape[1]
     (batch, _, height, width), (rows, columns) = image.shape, offset.shape[2:]
-    offset = offset.reshape(batch * parts, taps, 2, rows, columns)
-    tap_y = torch.tensor([tap // wide * dilation[0] - padding[0] for tap in range(taps)])
-    tap_x = torch.tensor([tap % wide * dilation[1] - padding[1] for tap in range(taps)])
+    offset = offset.reshape(batch * deform_groups, taps, 2, rows, columns)
+    tap_y = torch.tensor([tap // kernel_width * dilation[0] - padding[0] for tap in range(taps)])
+    tap_x = torch.tensor([tap % kernel_width * dilation[1] - padding[1] for tap in range(taps)])
     y = offset[:, :, 0] + (tap_y[:, None, None] + torch.arange(rows)[:, None] * stride[0]).float()
     x = offset[:, :, 1] + (tap_x[:, None, None] + torch.arange(columns) * stride[1]).float()
 
-    # A row for each pixel. What lies outside the image reads the border of zeros.
+    # One row for each pixel. Samples outside the image read the zero border.
     pixels = torch.nn.functional.pad(image, (1, 1, 1, 1))
-    pixels = pixels.reshape(batch * parts, channels // parts, -1).transpose(1, 2)
-    pixels = pixels.reshape(-1, channels // parts)
-    first = torch.arange(batch * parts)[:, None, None, None] * (height + 2)
+    pixels = pixels.reshape(batch * deform_groups, channels // deform_groups, -1).transpose(1, 2)
+    pixels = pixels.reshape(-1, channels // deform_groups)
+    row_offset = torch.arange(batch * deform_groups)[:, None, None, None] * (height + 2)
     sampled: Any = 0
-    for near_y in (y.floor(), y.floor() + 1):
-        for near_x in (x.floor(), x.floor() + 1):
-            share = (1 - (y - near_y).abs()) * (1 - (x - near_x).abs())
-            share = share if mask is None else share * mask.reshape(share.shape)
-            places = (first + _padded(near_y, height)) * (width + 2) + _padded(near_x, width)
-            sampled = sampled + pixels.index_select(0, places.reshape(-1)) * share.reshape(-1, 1)
-    sampled = sampled.reshape(batch * parts, -1, channels // parts).transpose(1, 2)
+    for corner_y in (y.floor(), y.floor() + 1):
+        for corner_x in (x.floor(), x.floor() + 1):
+            coefficient = (1 - (y - corner_y).abs()) * (1 - (x - corner_x).abs())
+            coefficient = (
+                coefficient if mask is None else coefficient * mask.reshape(coefficient.shape)
+            )
+            indices = (row_offset + _padded_index(corner_y, height)) * (width + 2) + _padded_index(
+                corner_x, width
+            )
+            sampled = sampled + pixels.index_select(0, indices.reshape(-1)) * coefficient.reshape(
+                -1, 1
+            )
+    sampled = sampled.reshape(batch * deform_groups, -1, channels // deform_groups).transpose(1, 2)
     sampled = sampled.reshape(batch, channels * taps, rows, columns)
     return torch.nn.functional.conv2d(
         sampled, weight.flatten(1)[:, :, None, None], bias, groups=groups
     )
 
 
-def _padded(places: Tensor, side: Any) -> Tensor:
-    return torch.min((places + 1).relu(), torch.ones(1) + side).long()
+def _padded_index(indices: Tensor, side: int | Tensor) -> Tensor:
+    return torch.min((indices + 1).relu(), torch.ones(1) + side).long()
 
 
-def _unmodulated(image: Tensor, offset: Tensor, weight: Tensor, *layout: Any) -> Tensor:
+def _unmodulated(image: Tensor, offset: Tensor, weight: Tensor, *conv_args: Any) -> Tensor:
     defaults = (1, 0, 1, 1, 1)
-    return convolved(image, offset, None, weight, None, *layout, *defaults[len(layout) :])
+    return convolved(image, offset, None, weight, None, *conv_args, *defaults[len(conv_args) :])
 
 
-def _layer_forward(layer: Any, image: Tensor, offset: Tensor) -> Tensor:
-    """mmcv's own pads a map that is smaller than the kernel, and a trace would pad them all."""
-    layout = layer.stride, layer.padding, layer.dilation, layer.groups, layer.deform_groups
-    return _unmodulated(image, offset, layer.weight, *layout)
+def _layer_forward(layer: torch.nn.Module, image: Tensor, offset: Tensor) -> Tensor:
+    """mmcv's ``forward`` pads maps smaller than the kernel, a branch that a trace would freeze."""
+    conv_args = layer.stride, layer.padding, layer.dilation, layer.groups, layer.deform_groups
+    return _unmodulated(image, offset, layer.weight, *conv_args)
 
 
-def _tood_forward(head: Any, features: Any, stock: Any = TOODHead.forward) -> Any:
+def _tood_forward(
+    head: TOODHead, features: Sequence[Tensor], stock: Callable[..., tuple] = TOODHead.forward
+) -> tuple:
     """TOOD repeats its anchors for each image in a Python loop, which a trace would freeze."""
     anchors, images = head.prior_generator.single_level_grid_priors, features[0].shape[0]
 
-    def for_any_batch(*args: Any, **kwargs: Any) -> Tensor:
+    def for_any_batch(*args: object, **kwargs: object) -> Tensor:
         return anchors(*args, **kwargs).repeat(images // int(images), 1)
 
     with mock.patch.object(head.prior_generator, 'single_level_grid_priors', for_any_batch):
@@ -77,7 +93,8 @@ def _tood_forward(head: Any, features: Any, stock: Any = TOODHead.forward) -> An
 
 @contextmanager
 def in_standard_operators() -> Iterator[None]:
-    stand_ins = {
+    """Temporarily replace mmcv's deformable convolutions with the traceable ones above."""
+    replacements = {
         'mmcv.ops.DeformConv2d.forward': _layer_forward,
         'mmdet.models.TOODHead.forward': _tood_forward,
         'mmcv.ops.deform_conv.deform_conv2d': _unmodulated,
@@ -85,6 +102,6 @@ def in_standard_operators() -> Iterator[None]:
         'mmdet.models.dense_heads.tood_head.deform_conv2d': _unmodulated,
     }
     with ExitStack() as stack:
-        for name, function in stand_ins.items():
+        for name, function in replacements.items():
             stack.enter_context(mock.patch(name, function))
         yield

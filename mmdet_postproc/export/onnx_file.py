@@ -1,15 +1,18 @@
-"""Turning a module into an ONNX model, and opening one."""
+"""Converting a module to an ONNX model, and opening one in ONNX Runtime."""
 
 from __future__ import annotations
 
 import importlib.util
 import inspect
 import io
-from typing import Any, Mapping
+from typing import TYPE_CHECKING, Mapping
 
 import torch
 
 from ..errors import InputError
+
+if TYPE_CHECKING:
+    from onnxruntime import InferenceSession
 
 #: Deformable attention needs 16, which torch 1.11 does not have.
 OPSET = 16 if int(torch.__version__.partition('.')[0]) >= 2 else 13
@@ -19,7 +22,7 @@ OUTPUTS = ('dets', 'labels')
 def require_libraries() -> None:
     for name in ('onnx', 'onnxruntime'):
         if importlib.util.find_spec(name) is None:
-            raise InputError(f"it needs {name}: install mmdet-postproc's extra 'export'")
+            raise InputError(f"{name} is missing: pip install 'mmdet-postproc[export]'")
 
 
 def to_onnx(
@@ -28,8 +31,8 @@ def to_onnx(
     axes: Mapping[str, Mapping[int, str]],
     opset: int = OPSET,
 ) -> bytes:
-    """``examples`` are the inputs by name, and ``axes`` names the sides that may change."""
-    # Only the TorchScript exporter takes the loops. Later releases of torch default to another.
+    """Trace ``module``. ``examples`` are its inputs by name, and ``axes`` the dynamic axes."""
+    # Only the TorchScript exporter supports the loops. Later releases of torch default to another.
     takes_dynamo = 'dynamo' in inspect.signature(torch.onnx.export).parameters
     file = io.BytesIO()
     with torch.no_grad():
@@ -39,33 +42,33 @@ def to_onnx(
             file,
             input_names=list(examples),
             output_names=list(OUTPUTS),
-            dynamic_axes={name: dict(own) for name, own in axes.items()},
+            dynamic_axes={name: dict(dynamic) for name, dynamic in axes.items()},
             opset_version=opset,
             **(dict(dynamo=False) if takes_dynamo else {}),
         )
     return file.getvalue()
 
 
-def finished(model: bytes, metadata: Mapping[str, str]) -> bytes:
-    """With the metadata, and checked to hold standard operators only."""
+def finalised(model: bytes, metadata: Mapping[str, str]) -> bytes:
+    """Add the metadata and output shapes. Raises if the graph has non-standard operators."""
     import onnx
 
     parsed = onnx.load_from_string(model)
-    foreign = sorted({node.op_type for node in parsed.graph.node if node.domain})
-    if foreign:
-        raise InputError(f'the network needs {", ".join(foreign)}, which standard ONNX lacks')
+    custom_ops = sorted({node.op_type for node in parsed.graph.node if node.domain})
+    if custom_ops:
+        raise InputError(f'the network needs {", ".join(custom_ops)}, which standard ONNX lacks')
     batch = parsed.graph.input[0].type.tensor_type.shape.dim[0]
     for output in parsed.graph.output:  # the exporter loses these in the loop over the images
-        sides = output.type.tensor_type.shape.dim
-        sides[0].CopyFrom(batch)
-        for side in sides[2:]:
-            side.dim_value = 5
+        dims = output.type.tensor_type.shape.dim
+        dims[0].CopyFrom(batch)
+        for dim in dims[2:]:
+            dim.dim_value = 5
     onnx.helper.set_model_props(parsed, dict(metadata))
     onnx.checker.check_model(parsed)
     return parsed.SerializeToString()
 
 
-def session(model: bytes) -> Any:
+def session(model: bytes) -> InferenceSession:
     """ONNX Runtime on the CPU, with as many threads as torch has."""
     import onnxruntime
 

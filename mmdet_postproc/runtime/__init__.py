@@ -1,36 +1,11 @@
-"""Drive the installed mmdet through calls that are the same on every major version.
+"""One interface to the installed mmdet, for all its major versions.
 
-``NAME``
-    ``'mmdet2'`` or ``'mmdet3'``, the dialect that a config must be written in.
-``POSTPROCESS_METHOD``
-    The dense head's method that turns a batch of network outputs into detections.
-``add_cfg_options(parser)``
-    Gives a command mmdet's ``--cfg-options``, as the dict ``args.cfg_options``.
-``load_config(path, options=None)``, ``to_plugin(config)``
-    Read a config, and make a copy of it whose head is the plugin's.
-``head_sites(config)``, ``head_site(config)``
-    Where the config keeps its heads and their ``test_cfg``; and the one that has the last word.
-``is_pure_python(config)``
-    Whether it is in mmengine's style that imports classes, which cannot have a ``_base_``.
-``plain(config)``
-    A copy of the settings in built-in dicts.
-``coco_test_options(annotations, images, classes)``
-    The options that point a config's test split at a data set in COCO format.
-``with_val_split(settings, other)``
-    Plain settings that validate on the test split of the ``other`` ones.
-``build_detector(config, checkpoint=None)``
-    The detector on the CPU, in evaluation mode.
-``declared_names(config, split)``, ``class_names(data_set, detector, head)``
-    The data set's class names, and those on which it, the checkpoint and the head agree.
-``predict_tensor(detector, image, classes)``
-    One prediction on a prepared image of the shape (1, 3, H, W). A detector that needs them gets
-    one proposal, or the classes as its prompt.
-``run_test(config, detector)``
-    mmdet's own test loop over the test split, as an :class:`Evaluation`.
-``Split(config, name)``
-    The ``'val'`` or ``'test'`` split: its ground truth, and predictions for any of its images.
+``NAME`` is ``'mmdet2'`` or ``'mmdet3'``, the config format that is expected. ``POSTPROCESS_METHOD``
+names the dense head's method that turns a batch of network outputs into detections. The functions
+and ``Split`` are documented in ``calls``. Those that differ between versions are in ``mmdet2`` and
+``mmdet3``.
 
-mmdet prints as it works. Wrap the calls in :func:`quiet` to keep that from the user.
+mmdet prints progress bars and logs. Wrap the calls in :func:`quiet` to hide them.
 """
 
 from __future__ import annotations
@@ -45,6 +20,7 @@ if TYPE_CHECKING:
     from .calls import (
         NAME,
         POSTPROCESS_METHOD,
+        Config,
         ConfigDict,
         Split,
         build_detector,
@@ -65,6 +41,7 @@ if TYPE_CHECKING:
 __all__ = [
     'NAME',
     'POSTPROCESS_METHOD',
+    'Config',
     'ConfigDict',
     'Evaluation',
     'Prediction',
@@ -95,6 +72,7 @@ def __getattr__(name: str) -> Any:
 
 
 def add_cfg_options(parser: argparse._ActionsContainer) -> None:
+    """Add mmdet's ``--cfg-options`` to a command. It is parsed into ``args.cfg_options``."""
     parser.add_argument(
         '--cfg-options',
         nargs='+',
@@ -106,7 +84,15 @@ def add_cfg_options(parser: argparse._ActionsContainer) -> None:
 
 
 class _CfgOptions(argparse.Action):
-    def __call__(self, parser: Any, namespace: Any, values: Any, option: Any = None) -> None:
+    """mmdet's ``DictAction``, imported on first use. Repeated options are merged."""
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: Any,
+        option: str | None = None,
+    ) -> None:
         for value in values:
             if '=' not in value:
                 parser.error(f'{option} takes KEY=VALUE, not {value!r}')

@@ -1,4 +1,4 @@
-"""The calls that the package exports, on the backend for the installed mmdet."""
+"""The functions that ``runtime`` exports, implemented on the backend for the installed mmdet."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import functools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -24,6 +24,11 @@ if MMDET2:
 else:
     from . import mmdet3 as backend  # type: ignore[no-redef]
 
+if TYPE_CHECKING:
+    from mmengine import Config  # mmcv's class on mmdet 2 has the same interface
+else:
+    Config = backend.Config
+
 NAME = backend.NAME
 POSTPROCESS_METHOD = BATCH
 is_pure_python = backend.is_pure_python
@@ -37,34 +42,42 @@ run_test = backend.run_test
 PLUGIN = 'mmdet_postproc'
 
 
-def load_config(path: str | Path, options: Mapping[str, Any] | None = None) -> Any:
-    """Read a config and do its ``custom_imports``. ``options`` are as in ``--cfg-options``."""
+def load_config(path: str | Path, options: Mapping[str, object] | None = None) -> Config:
+    """Read a config and import its ``custom_imports``.
+
+    Args:
+        path: The config file.
+        options: Overrides by dotted key, as in ``--cfg-options``.
+
+    Returns:
+        mmdet's ``Config``.
+    """
     with explained(f'cannot read the config {path}'):
         config = backend.read_config(str(path))
         config.merge_from_dict(dict(options or {}))
     return config
 
 
-def imported_modules(config: Any) -> list[str]:
-    """What a config's ``custom_imports`` lists, which may be one name or several."""
+def imported_modules(config: Config | Mapping[str, Any]) -> list[str]:
+    """The modules in a config's ``custom_imports``, which may be one name or a list."""
     imports = (config.get('custom_imports') or {}).get('imports') or []
     return [imports] if isinstance(imports, str) else list(imports)
 
 
-def head_sites(config: Any) -> list[Site]:
-    """The heads of the outermost detector. The first is the one that makes the detections."""
+def head_sites(config: Config) -> list[Site]:
+    """The heads of the outermost detector. The first one produces the final detections."""
     settings = backend.plain(config)
     for detector in detectors(settings.get('model')):
         heads = {key: at(settings, detector).get(key) for key in HEAD_KEYS}
         keys = [key for key, head in heads.items() if isinstance(head, dict) and 'type' in head]
         if keys:
             return [_site(config, settings, detector, key) for key in keys]
-    raise InputError('the config has no model.bbox_head or roi_head, also not in a nested detector')
+    raise InputError('the config has no model.bbox_head or roi_head, even in a nested detector')
 
 
-def _site(config: Any, settings: Any, detector: tuple[str, ...], key: str) -> Site:
-    place = (*detector, key)
-    parts = [at(settings, place[: depth + 1]) for depth in range(len(place))]
+def _site(config: Config, settings: Mapping[str, Any], detector: tuple[str, ...], key: str) -> Site:
+    head_keys = (*detector, key)
+    parts = [at(settings, head_keys[: depth + 1]) for depth in range(len(head_keys))]
     name, scopes = parts[-1]['type'], [part['_scope_'] for part in parts if '_scope_' in part]
     with explained(f'cannot find the head {name!r}'):
         backend.enter_scope(config)
@@ -74,28 +87,36 @@ def _site(config: Any, settings: Any, detector: tuple[str, ...], key: str) -> Si
     return Site(detector, key, name, cls)
 
 
-def head_site(config: Any) -> Site:
+def head_site(config: Config) -> Site:
+    """The location in the config of the head that produces the final detections."""
     return head_sites(config)[0]
 
 
-def to_plugin(config: Any) -> Any:
-    """A copy, of plain values, whose heads are the stock heads' twins and which imports the plugin.
+def to_plugin(config: Config) -> Config:
+    """Convert a config to use the plugin.
 
-    mmdet's ``tta_model`` becomes the plugin's too. A head that has the mixin already stays.
-    For any other, the error says what to do.
+    Args:
+        config: A stock or plugin config. It is not modified.
+
+    Returns:
+        A copy that imports the plugin, with stock heads replaced by their twins and ``DetTTAModel``
+        by ``PostProcTTAModel``. A head that already has the mixin is kept.
+
+    Raises:
+        InputError: If the head has neither a twin nor the mixin.
     """
     settings, sites = backend.plain(config), head_sites(config)
     site = sites[0]
-    for place, twin in twin_types(sites).items():
-        at(settings, place.head)['type'] = twin
+    for replaced, twin in twin_types(sites).items():
+        at(settings, replaced.head)['type'] = twin
 
     nms = functools.reduce(lambda part, key: part.get(key) or {}, (*site.test_cfg, 'nms'), settings)
     if isinstance(nms, dict) and str(nms.get('type')).startswith('mmcv.ops.'):
         nms['type'] = nms['type'].rpartition('.')[2]  # a pure-Python config's `type=nms`
 
-    views = settings.get('tta_model') or {}
-    if str(views.get('type')).rpartition('.')[2] == 'DetTTAModel':  # which refuses some options
-        views['type'] = 'PostProcTTAModel'
+    tta_model = settings.get('tta_model') or {}
+    if str(tta_model.get('type')).rpartition('.')[2] == 'DetTTAModel':  # it rejects some options
+        tta_model['type'] = 'PostProcTTAModel'
 
     custom = settings.get('custom_imports') or dict(allow_failed_imports=False)
     imports = imported_modules(settings)
@@ -105,7 +126,16 @@ def to_plugin(config: Any) -> Any:
     return backend.Config(settings, cfg_text=config.text)
 
 
-def build_detector(config: Any, checkpoint: str | Path | None = None) -> nn.Module:
+def build_detector(config: Config, checkpoint: str | Path | None = None) -> nn.Module:
+    """Build a config's model on the CPU, in evaluation mode.
+
+    Args:
+        config: From :func:`load_config`.
+        checkpoint: The weights to load. Without it the model is untrained.
+
+    Returns:
+        The model.
+    """
     with explained('cannot build the detector'):
         backend.enter_scope(config)
         detector = backend.build_model(config)
@@ -115,12 +145,12 @@ def build_detector(config: Any, checkpoint: str | Path | None = None) -> nn.Modu
 
 
 def _load_weights(detector: nn.Module, checkpoint: str) -> None:
-    """Spare entries, such as an EMA's, are fine. A parameter that stays random is not."""
+    """Load a checkpoint. Extra entries (such as EMA weights) are ignored; missing ones raise."""
     with explained(f'cannot load the checkpoint {checkpoint}'):
         content = backend.CheckpointLoader.load_checkpoint(checkpoint, map_location='cpu')
         stored = content.get('state_dict', content)
         weights = type(stored)((re.sub(r'^module\.', '', k), v) for k, v in stored.items())
-        if hasattr(stored, '_metadata'):  # the layers' versions, by which they rename old keys
+        if hasattr(stored, '_metadata'):  # layer versions, used to rename old keys
             weights._metadata = stored._metadata
         detector.checkpoint_classes = backend.checkpoint_names(content.get('meta') or {})
         missing = set(detector.load_state_dict(weights, strict=False).missing_keys)
@@ -132,12 +162,12 @@ def _load_weights(detector: nn.Module, checkpoint: str) -> None:
         )
 
 
-def declared_names(config: Any, split: str) -> list[str]:
+def declared_names(config: Config, split: str) -> list[str]:
     """The classes that a split's data set is configured with. Its files need not exist."""
     dataset = innermost((backend.split_settings(config, split) or {}).get('dataset'))
     if not dataset:
         return []
-    with explained(f'cannot tell the classes of the {split} split'):
+    with explained(f'cannot determine the classes of the {split} split'):
         backend.enter_scope(config)
         return list(map(str, backend.declared_names(dataset) or ()))
 
@@ -150,8 +180,11 @@ def innermost(dataset: Any) -> Any:
     return innermost(inner) if inner else dataset
 
 
-def class_names(data_set: Sequence[str], detector: nn.Module, head: Any) -> list[str]:
-    """The names of the head's classes, or none. Lists that disagree on a label are refused."""
+def class_names(data_set: Sequence[str], detector: nn.Module, head: nn.Module) -> list[str]:
+    """The head's class names, or an empty list if they are unknown.
+
+    Raises if ``postproc.class_names``, the data set and the checkpoint disagree on a label.
+    """
     lists = {
         'class_names': ((head.test_cfg or {}).get('postproc') or {}).get('class_names'),
         'the data set': data_set,
@@ -163,14 +196,24 @@ def class_names(data_set: Sequence[str], detector: nn.Module, head: Any) -> list
 
 
 class Split:
-    """The validation or test split of a config."""
+    """The ground truth of a config's validation or test split, and predictions for its images.
 
-    def __init__(self, config: Any, name: str) -> None:
+    Args:
+        config: From :func:`load_config`.
+        name: ``'val'`` or ``'test'``.
+
+    Attributes:
+        samples: One ``Sample`` for each image, in the data set's order.
+        class_names: The data set's classes, by label.
+        is_test: Whether this is the same data set as the test split.
+    """
+
+    def __init__(self, config: Config, name: str) -> None:
         settings = backend.split_settings(config, name)
         if settings is None:
             raise InputError(f'the config has no {name} split: add one, or choose with --split')
         self._settings = settings
-        #: What decides the detector's inputs, beside the image files.
+        #: The settings that determine the detector's inputs, besides the image files.
         self.recipe = {key: value for key, value in settings.items() if key != 'workers'}
         self.batch_size: int = settings['batch_size']
         with explained(f'cannot read the {name} split'):
@@ -180,8 +223,8 @@ class Split:
             self.samples = [sample for part in parts for sample in backend.samples(part)]
             names = [tuple(map(str, backend.class_names(part) or ())) for part in parts]
         self.class_names = names[0]
-        agreed_names({f'data set {i + 1}': own for i, own in enumerate(names)}, len(names[0]))
-        #: What the config scores this split with, and that one's options if it is ``COCO_METRIC``.
+        agreed_names({f'data set {i + 1}': part for i, part in enumerate(names)}, len(names[0]))
+        #: The name of this split's evaluator, and its options if it is ``COCO_METRIC``.
         self.evaluator, self.evaluator_options = backend.evaluator(config, name, parts[0])
         self.annotation_files = [str(getattr(part, 'ann_file', '')) for part in parts]
         test = backend.split_settings(config, 'test')

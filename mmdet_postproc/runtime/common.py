@@ -1,4 +1,4 @@
-"""What the runtimes of all mmdet versions share."""
+"""Types, constants and context managers shared by the backends of all mmdet versions."""
 
 from __future__ import annotations
 
@@ -8,34 +8,37 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from ..errors import InputError
 
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
 _STDOUT = 1
 
-#: The kinds of annotation. Only an object must be found. A detection is neither right nor wrong if
-#: it lies in a crowd region, or if it matches a difficult object.
+#: The kinds of annotation. Only an ``OBJECT`` counts towards recall. A detection is ignored if it
+#: lies in a crowd region or matches a difficult object.
 OBJECT, CROWD, DIFFICULT = range(3)
-#: Federated labels add rows without a box. In a class that is ``UNVERIFIED`` and not ``VERIFIED``
-#: in an image, a detection that matches no object is neither right nor wrong.
+#: Federated labels add rows without a box. An unmatched detection is ignored if its class is
+#: ``UNVERIFIED`` and not ``VERIFIED`` in its image.
 UNVERIFIED, VERIFIED = range(3, 5)
 #: The label of a region that is ignored for every class.
 ANY_CLASS = -1
 
-#: What ``Split.evaluator`` is where the config scores by COCO's rules.
+#: The value of ``Split.evaluator`` for a config that uses COCO's evaluation.
 COCO_METRIC = 'CocoMetric'
 
-#: For a detector that has no RPN, as Fast R-CNN.
+#: A dummy proposal for a detector without an RPN, such as Fast R-CNN.
 PROPOSAL = (8.0, 8.0, 72.0, 72.0)
-#: The keys under which mmdet notes an image's size at each step of its preparation.
+#: The meta keys that hold an image's size at each step of preprocessing.
 SHAPE_KEYS = ('ori_shape', 'img_shape', 'pad_shape', 'batch_input_shape')
 
 
 class Prediction(NamedTuple):
-    """What a detector gave for one image, in its original pixels and in no particular order."""
+    """A detector's output for one image, in original pixels and in no particular order."""
 
     boxes: np.ndarray  # (N, 4), x1 y1 x2 y2
     scores: np.ndarray  # (N,)
@@ -50,26 +53,31 @@ class Evaluation(NamedTuple):
 
 
 class Truth(NamedTuple):
-    """The annotations of one image, or of several in a row."""
+    """The annotations of one image, or of several concatenated."""
 
-    boxes: np.ndarray  # (N, 4) float64, x y width height: the numbers that COCO's evaluation uses
+    boxes: np.ndarray  # (N, 4) float64, x y width height, as in COCO's evaluation
     labels: np.ndarray  # (N,) int64
-    kinds: np.ndarray  # (N,) int64
+    kinds: np.ndarray  # (N,) int64, such as OBJECT or CROWD
 
     @classmethod
-    def from_corners(cls, corners: Any, labels: Any, kinds: Any) -> Truth:
+    def from_corners(cls, corners: ArrayLike, labels: ArrayLike, kinds: ArrayLike) -> Truth:
+        """Build from (N, 4) x1, y1, x2, y2 boxes, (N,) labels and (N,) kinds."""
         boxes = np.array(corners, np.float64)
         if boxes.size and boxes.shape[1:] != (4,):
-            raise InputError('the ground truth must be upright boxes of 4 numbers')
+            raise InputError('the ground truth must be axis-aligned boxes of 4 numbers')
         boxes = boxes.reshape(-1, 4)
         boxes[:, 2:] -= boxes[:, :2]
         return cls(boxes, np.array(labels, np.int64), np.array(kinds, np.int64))
 
     def federated(self, verified: np.ndarray) -> Truth:
-        """For an image in which only these classes have all their objects labelled."""
+        """Add the rows which state that only the ``verified`` classes are fully labelled."""
         labels, kinds = [ANY_CLASS, *verified], [UNVERIFIED] + [VERIFIED] * len(verified)
-        more = np.zeros((len(labels), 4)), np.array(labels, np.int64), np.array(kinds, np.int64)
-        return Truth._make(map(np.concatenate, zip(self, more)))
+        extra_rows = (
+            np.zeros((len(labels), 4)),
+            np.array(labels, np.int64),
+            np.array(kinds, np.int64),
+        )
+        return Truth._make(map(np.concatenate, zip(self, extra_rows)))
 
 
 class Sample(NamedTuple):
@@ -86,7 +94,10 @@ class Sample(NamedTuple):
 
 @contextlib.contextmanager
 def explained(what: str) -> Iterator[None]:
-    """mmdet raises errors of any type for a user's mistake. Turn them into one line."""
+    """Re-raise any error as a one-line ``InputError`` that starts with ``what``.
+
+    mmdet raises many exception types for a mistake in a config or a data set.
+    """
     try:
         yield
     except InputError:
@@ -100,15 +111,15 @@ def explained(what: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """Drop the progress bars, tables, logs and warnings of mmdet and its libraries."""
+    """Suppress the progress bars, tables, logs and warnings of mmdet and its libraries."""
     level = logging.root.manager.disable
     logging.disable(logging.WARNING)
     # The descriptor is redirected because mmcv's progress bar keeps the sys.stdout of its import.
     sys.stdout.flush()
     stdout = os.dup(_STDOUT)
     try:
-        with open(os.devnull, 'w') as nowhere, warnings.catch_warnings():
-            os.dup2(nowhere.fileno(), _STDOUT)
+        with open(os.devnull, 'w') as devnull, warnings.catch_warnings():
+            os.dup2(devnull.fileno(), _STDOUT)
             warnings.simplefilter('ignore')
             yield
     finally:

@@ -1,4 +1,4 @@
-"""The runtime on mmdet 2. The package's docstring describes the calls."""
+"""The runtime's backend for mmdet 2."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from mmdet.apis import single_gpu_test
 from mmdet.models.builder import MODELS
 from mmdet.utils import build_dp, get_device, replace_cfg_vals, update_data_root
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
 from .annotations import annotated_size, check_categories, coco_truths, lvis_verified
 from .common import (
@@ -41,7 +41,8 @@ __all__ = ['CheckpointLoader', 'Config', 'ConfigDict', 'DictAction']
 NAME = 'mmdet2'
 
 
-def coco_test_options(annotations: Path, images: Path, classes: Sequence[str]) -> dict[str, Any]:
+def coco_test_options(annotations: Path, images: Path, classes: Sequence[str]) -> dict[str, object]:
+    """The config overrides that point the test split at a data set in COCO format."""
     return {
         'data.test.ann_file': str(annotations),
         'data.test.img_prefix': str(images),
@@ -50,13 +51,14 @@ def coco_test_options(annotations: Path, images: Path, classes: Sequence[str]) -
 
 
 def with_val_split(settings: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of ``settings`` whose validation split is the test split of ``other``."""
     return {**settings, 'data': {**settings['data'], 'val': other['data']['test']}}
 
 
 def read_config(path: str) -> Config:
-    """With the rewriting that mmdet's tools do before they use a config."""
-    written = Config.fromfile(path)
-    config = Config(plain(replace_cfg_vals(written)), written.text, written.filename)
+    """Read a config and apply the rewrites that mmdet's tools apply."""
+    raw = Config.fromfile(path)
+    config = Config(plain(replace_cfg_vals(raw)), raw.text, raw.filename)
     update_data_root(config)
     if 'model' in config and config.get('test_cfg') and not config.model.get('test_cfg'):
         config.model.test_cfg = config.pop('test_cfg')  # where early 2.x configs have it
@@ -64,6 +66,7 @@ def read_config(path: str) -> Config:
 
 
 def plain(config: Config) -> dict[str, Any]:
+    """A deep copy of the config in built-in dicts."""
     return copy.deepcopy(config._cfg_dict.to_dict())
 
 
@@ -71,11 +74,12 @@ def enter_scope(config: Config) -> None:
     """mmdet 2 has one scope only."""
 
 
-def find_class(name: str) -> Any:
+def find_class(name: str) -> type | None:
     return MODELS.get(name)
 
 
 def is_pure_python(config: Config) -> bool:
+    """Whether the config is in mmengine's pure-Python style, which cannot have a ``_base_``."""
     return False
 
 
@@ -84,6 +88,7 @@ def build_model(config: Config) -> nn.Module:
 
 
 def split_settings(config: Config, name: str) -> dict[str, Any] | None:
+    """A split's data set and loader settings, or None if the config lacks the split."""
     data = plain(config).get('data', {})
     if not data.get(name):
         return None
@@ -102,31 +107,34 @@ def split_settings(config: Config, name: str) -> dict[str, Any] | None:
     )
 
 
-def build_dataset(settings: Mapping[str, Any]) -> Any:
-    described = Config(copy.deepcopy(dict(settings))).dataset
-    return datasets.build_dataset(described, dict(test_mode=True))
+def build_dataset(settings: Mapping[str, Any]) -> Dataset:
+    dataset_cfg = Config(copy.deepcopy(dict(settings))).dataset
+    return datasets.build_dataset(dataset_cfg, dict(test_mode=True))
 
 
-def class_names(dataset: Any) -> Sequence[str] | None:
+def class_names(dataset: Dataset) -> Sequence[str] | None:
     return dataset.CLASSES
 
 
 def declared_names(dataset: Mapping[str, Any]) -> Sequence[str] | None:
-    kind = datasets.DATASETS.get(dataset.get('type', 'CustomDataset'))
-    return kind and kind.get_classes(dataset.get('classes'))
+    dataset_class = datasets.DATASETS.get(dataset.get('type', 'CustomDataset'))
+    return dataset_class and dataset_class.get_classes(dataset.get('classes'))
 
 
 def checkpoint_names(meta: Mapping[str, Any]) -> Sequence[str] | None:
     return meta.get('CLASSES')
 
 
-def evaluator(config: Config, name: str, dataset: Any) -> tuple[str, dict[str, Any]]:
+def evaluator(config: Config, name: str, dataset: Dataset) -> tuple[str, dict[str, Any]]:
+    """The name of a split's evaluator, and its options if it is COCO's."""
     if type(dataset).evaluate is datasets.CocoDataset.evaluate:
         return COCO_METRIC, plain(config).get('evaluation') or {}
     return f'{type(dataset).__name__}.evaluate', {}
 
 
-def samples(dataset: Any) -> Iterator[Sample]:
+def samples(dataset: Dataset) -> Iterator[Sample]:
+    """Each image's path and ground truth, as the data set's evaluation sees them."""
+
     def is_stock(name: str) -> bool:
         return getattr(type(dataset), name, None) is getattr(datasets.CocoDataset, name)
 
@@ -144,19 +152,19 @@ def samples(dataset: Any) -> Iterator[Sample]:
     verified = lvis_verified(dataset.ann_file, ids) if is_lvis else [None] * len(entries)
     ignored = DIFFICULT if isinstance(dataset, datasets.XMLDataset) else CROWD
     for index, path in enumerate(paths):
-        found = dataset.get_ann_info(index)
-        regions = found.get('bboxes_ignore')
+        annotations = dataset.get_ann_info(index)
+        regions = annotations.get('bboxes_ignore')
         regions = [] if regions is None else regions
-        labels = found.get('labels_ignore')
+        labels = annotations.get('labels_ignore')
         truth = Truth.from_corners(
-            [*found['bboxes'], *regions],
-            [*found['labels'], *([ANY_CLASS] * len(regions) if labels is None else labels)],
-            [OBJECT] * len(found['bboxes']) + [ignored] * len(regions),
+            [*annotations['bboxes'], *regions],
+            [*annotations['labels'], *([ANY_CLASS] * len(regions) if labels is None else labels)],
+            [OBJECT] * len(annotations['bboxes']) + [ignored] * len(regions),
         )
         yield Sample(path, truth, None, verified[index], sizes[index])
 
 
-def parts(dataset: Any) -> list[Any]:
+def parts(dataset: Dataset) -> list[Dataset]:
     """The data sets that a ``ConcatDataset`` joins or a ``RepeatDataset`` repeats."""
     if isinstance(dataset, datasets.RepeatDataset):
         return parts(dataset.dataset) * dataset.times
@@ -166,7 +174,7 @@ def parts(dataset: Any) -> list[Any]:
 
 def predict(
     detector: nn.Module,
-    dataset: Any,
+    dataset: Dataset,
     settings: Mapping[str, Any],
     indices: Sequence[int],
     device: torch.device,
@@ -188,15 +196,17 @@ def predict(
         yield list(map(as_prediction, results))
 
 
-def predict_tensor(detector: nn.Module, image: torch.Tensor, classes: Sequence[str]) -> Any:
+def predict_tensor(detector: nn.Module, image: torch.Tensor, classes: Sequence[str]) -> object:
+    """Predict on one preprocessed (1, 3, H, W) image, with a dummy proposal if there is no RPN."""
     size = tuple(image.shape[2:])
     meta = dict(dict.fromkeys(SHAPE_KEYS, (*size, 3)), batch_input_shape=size)
     geometry = dict(scale_factor=np.ones(4, np.float32), flip=False)
-    given = [] if getattr(detector, 'with_rpn', True) else [[torch.tensor([PROPOSAL])]]
-    return detector.simple_test(image, [{**meta, **geometry}], *given, rescale=True)
+    proposals = [] if getattr(detector, 'with_rpn', True) else [[torch.tensor([PROPOSAL])]]
+    return detector.simple_test(image, [{**meta, **geometry}], *proposals, rescale=True)
 
 
 def run_test(config: Config, detector: nn.Module) -> Evaluation:
+    """Run mmdet's test loop on the test split."""
     dataset = build_dataset(dict(dataset=config.data.test))
     loader = datasets.build_dataloader(
         dataset, samples_per_gpu=1, workers_per_gpu=0, dist=False, shuffle=False
@@ -206,9 +216,9 @@ def run_test(config: Config, detector: nn.Module) -> Evaluation:
     return Evaluation(dict(metrics), [as_prediction(result) for result in results])
 
 
-def as_prediction(result: Any) -> Prediction:
+def as_prediction(result: list[np.ndarray] | tuple[list[np.ndarray], object]) -> Prediction:
     """mmdet 2 gives an image one (N, 5) array for each class, with the score in the last column."""
-    per_class = result[0] if isinstance(result, tuple) else result  # a pair has the masks too
+    per_class = result[0] if isinstance(result, tuple) else result  # (boxes, masks)
     rows = np.concatenate(per_class)
-    labels = np.repeat(np.arange(len(per_class)), [len(found) for found in per_class])
+    labels = np.repeat(np.arange(len(per_class)), [len(dets) for dets in per_class])
     return Prediction(rows[:, :4], rows[:, 4], labels)

@@ -1,4 +1,4 @@
-"""The runtime on mmdet 3 and its forks. The package's docstring describes the calls."""
+"""The runtime's backend for mmdet 3 and its forks."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ from mmengine.registry import init_default_scope
 from mmengine.runner import CheckpointLoader, Runner, autocast
 from mmengine.structures import InstanceData
 from torch import nn
+from torch.utils.data import Dataset
 
 from .annotations import annotated_size, check_categories, coco_truths, lvis_verified
 from .common import (
@@ -40,7 +41,8 @@ __all__ = ['CheckpointLoader', 'Config', 'ConfigDict', 'DictAction']
 NAME = 'mmdet3'
 
 
-def coco_test_options(annotations: Path, images: Path, classes: Sequence[str]) -> dict[str, Any]:
+def coco_test_options(annotations: Path, images: Path, classes: Sequence[str]) -> dict[str, object]:
+    """The config overrides that point the test split at a data set in COCO format."""
     return {
         'test_dataloader.dataset.ann_file': str(annotations),
         'test_dataloader.dataset.data_prefix.img': str(images),
@@ -50,6 +52,7 @@ def coco_test_options(annotations: Path, images: Path, classes: Sequence[str]) -
 
 
 def with_val_split(settings: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of ``settings`` whose validation split is the test split of ``other``."""
     val = {f'val_{part}': other[f'test_{part}'] for part in ('dataloader', 'evaluator')}
     return {**settings, **val, 'val_cfg': dict(type='ValLoop')}
 
@@ -59,7 +62,7 @@ def read_config(path: str) -> Config:
 
 
 def plain(config: Config) -> dict[str, Any]:
-    """The classes and functions of a pure-Python config become their dotted names."""
+    """A deep copy of the config in built-in dicts, with classes replaced by their dotted names."""
     return copy.deepcopy(config.to_dict())
 
 
@@ -67,13 +70,14 @@ def enter_scope(config: Config) -> None:
     init_default_scope(config.get('default_scope') or 'mmdet')
 
 
-def find_class(name: str, scope: str | None = None) -> Any:
-    """Another project, such as mmyolo, may have a head of its own under one of mmdet's names."""
+def find_class(name: str, scope: str | None = None) -> type | None:
+    """Look a class up in a scope. Another project, such as mmyolo, may reuse mmdet's names."""
     with MODELS.switch_scope_and_registry(scope) as registry:
         return registry.get(name)
 
 
 def is_pure_python(config: Config) -> bool:
+    """Whether the config is in mmengine's pure-Python style, which cannot have a ``_base_``."""
     return str(config.filename).endswith('.py') and Config._is_lazy_import(config.filename)
 
 
@@ -82,6 +86,7 @@ def build_model(config: Config) -> nn.Module:
 
 
 def split_settings(config: Config, name: str) -> dict[str, Any] | None:
+    """A split's data set and loader settings, or None if the config lacks the split."""
     loader = plain(config).get(f'{name}_dataloader')
     if not loader:
         return None
@@ -94,35 +99,44 @@ def split_settings(config: Config, name: str) -> dict[str, Any] | None:
     )
 
 
-def build_dataset(settings: Mapping[str, Any]) -> Any:
+def build_dataset(settings: Mapping[str, Any]) -> Dataset:
     dataset = DATASETS.build(Config(copy.deepcopy(dict(settings))).dataset)
     dataset.full_init()
     return dataset
 
 
-def class_names(dataset: Any) -> Sequence[str] | None:
+def class_names(dataset: Dataset) -> Sequence[str] | None:
     return dataset.metainfo.get('classes')
 
 
 def declared_names(dataset: Mapping[str, Any]) -> Sequence[str] | None:
-    kind = DATASETS.get(dataset.get('type', 'BaseDetDataset'))
-    return kind and kind._load_metainfo(dataset.get('metainfo')).get('classes')
+    dataset_class = DATASETS.get(dataset.get('type', 'BaseDetDataset'))
+    return dataset_class and dataset_class._load_metainfo(dataset.get('metainfo')).get('classes')
 
 
 def checkpoint_names(meta: Mapping[str, Any]) -> Sequence[str] | None:
-    own = meta.get('dataset_meta') or {}
-    return own.get('classes') or own.get('CLASSES') or meta.get('CLASSES')
+    dataset_meta = meta.get('dataset_meta') or {}
+    return dataset_meta.get('classes') or dataset_meta.get('CLASSES') or meta.get('CLASSES')
 
 
-def evaluator(config: Config, name: str, dataset: Any) -> tuple[str, dict[str, Any]]:
-    given = plain(config).get(f'{name}_evaluator') or []
-    given = given.get('metrics', given) if isinstance(given, dict) else given
-    metrics = [given] if isinstance(given, dict) else given
-    kinds = {str(metric.get('type')).rpartition('.')[2]: metric for metric in reversed(metrics)}
-    return (COCO_METRIC, kinds['CocoMetric']) if 'CocoMetric' in kinds else (', '.join(kinds), {})
+def evaluator(config: Config, name: str, dataset: Dataset) -> tuple[str, dict[str, Any]]:
+    """The name of a split's evaluator, and its options if it is COCO's."""
+    configured = plain(config).get(f'{name}_evaluator') or []
+    configured = (
+        configured.get('metrics', configured) if isinstance(configured, dict) else configured
+    )
+    metrics = [configured] if isinstance(configured, dict) else configured
+    by_type = {str(metric.get('type')).rpartition('.')[2]: metric for metric in reversed(metrics)}
+    return (
+        (COCO_METRIC, by_type['CocoMetric'])
+        if 'CocoMetric' in by_type
+        else (', '.join(by_type), {})
+    )
 
 
-def samples(dataset: Any) -> Iterator[Sample]:
+def samples(dataset: Dataset) -> Iterator[Sample]:
+    """Each image's path and ground truth, as the data set's evaluation sees them."""
+
     def is_stock(name: str) -> bool:
         return getattr(type(dataset), name, None) is getattr(CocoDataset, name)
 
@@ -145,17 +159,17 @@ def samples(dataset: Any) -> Iterator[Sample]:
         with get_local_path(inner.ann_file, backend_args=inner.backend_args) as path:
             verified = lvis_verified(str(path), ids)
     ignored = DIFFICULT if isinstance(dataset, XMLDataset) else CROWD
-    for entry, path, own, size in zip(entries, paths, verified, sizes):
+    for entry, path, verified_labels, size in zip(entries, paths, verified, sizes):
         instances = entry.get('instances', ())
         truth = Truth.from_corners(
             [instance['bbox'] for instance in instances],
             [instance['bbox_label'] for instance in instances],
             [ignored if instance.get('ignore_flag') else OBJECT for instance in instances],
         )
-        yield Sample(path, truth, None, own, size)
+        yield Sample(path, truth, None, verified_labels, size)
 
 
-def parts(dataset: Any) -> list[Any]:
+def parts(dataset: Dataset) -> list[Dataset]:
     """The data sets that a ``ConcatDataset`` joins."""
     joined = getattr(dataset, 'datasets', None)
     return [dataset] if joined is None else [leaf for part in joined for leaf in parts(part)]
@@ -163,7 +177,7 @@ def parts(dataset: Any) -> list[Any]:
 
 def predict(
     detector: nn.Module,
-    dataset: Any,
+    dataset: Dataset,
     settings: Mapping[str, Any],
     indices: Sequence[int],
     device: torch.device,
@@ -182,7 +196,8 @@ def predict(
         yield list(map(as_prediction, results))
 
 
-def predict_tensor(detector: nn.Module, image: torch.Tensor, classes: Sequence[str]) -> Any:
+def predict_tensor(detector: nn.Module, image: torch.Tensor, classes: Sequence[str]) -> object:
+    """Predict on one preprocessed (1, 3, H, W) image, with a dummy proposal if there is no RPN."""
     meta = dict(dict.fromkeys(SHAPE_KEYS, tuple(image.shape[2:])), scale_factor=(1.0, 1.0))
     sample = DetDataSample(metainfo=dict(meta, text=tuple(classes), custom_entities=True))
     if not getattr(detector, 'with_rpn', True):
@@ -191,7 +206,8 @@ def predict_tensor(detector: nn.Module, image: torch.Tensor, classes: Sequence[s
 
 
 def run_test(config: Config, detector: nn.Module) -> Evaluation:
-    collector = _Collector()
+    """Run mmdet's test loop on the test split."""
+    collector = _DetectionCollector()
     with tempfile.TemporaryDirectory() as work_dir:
         runner = Runner(
             detector,
@@ -208,19 +224,25 @@ def run_test(config: Config, detector: nn.Module) -> Evaluation:
     )
 
 
-class _Collector(Hook):
-    """Keeps the detections, which the runner hands only to its hooks and its evaluator."""
+class _DetectionCollector(Hook):
+    """Collects the detections, which the runner passes only to its hooks and its evaluator."""
 
     def __init__(self) -> None:
         self.detections: list[Prediction] = []
 
     def after_test_iter(
-        self, runner: Runner, batch_idx: int, data_batch: Any = None, outputs: Sequence = ()
+        self,
+        runner: Runner,
+        batch_idx: int,
+        data_batch: object = None,
+        outputs: Sequence[DetDataSample] = (),
     ) -> None:
         self.detections.extend(map(as_prediction, outputs))
 
 
-def as_prediction(sample: Any) -> Prediction:
-    found = sample.pred_instances
-    boxes = getattr(found.bboxes, 'tensor', found.bboxes)
-    return Prediction(*(values.cpu().numpy() for values in (boxes, found.scores, found.labels)))
+def as_prediction(sample: DetDataSample) -> Prediction:
+    instances = sample.pred_instances
+    boxes = getattr(instances.bboxes, 'tensor', instances.bboxes)
+    return Prediction(
+        *(values.cpu().numpy() for values in (boxes, instances.scores, instances.labels))
+    )

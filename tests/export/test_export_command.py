@@ -48,12 +48,10 @@ def export(tmp_path, picture, capsys):
 
     def run(*arguments, config=TOY, checkpoint=CHECKPOINT, images=(picture,), options=()):
         command = ['export', config, checkpoint, '--out', run.out, *arguments]
-        command += [
-            *['--images'] * bool(images),
-            *images,
-            *['--cfg-options'] * bool(options),
-            *options,
-        ]
+        if images:
+            command += ['--images', *images]
+        if options:
+            command += ['--cfg-options', *options]
         return main(list(map(str, command))), ''.join(capsys.readouterr())
 
     run.out = tmp_path / 'out' / 'model.onnx'
@@ -64,7 +62,9 @@ def export(tmp_path, picture, capsys):
 def shapes(path):
     graph = onnx.load(str(path)).graph
     ports = {port.name: port.type.tensor_type.shape.dim for port in (*graph.input, *graph.output)}
-    return {name: [side.dim_param or side.dim_value for side in own] for name, own in ports.items()}
+    return {
+        name: [side.dim_param or side.dim_value for side in dims] for name, dims in ports.items()
+    }
 
 
 @pytest.mark.one_stack
@@ -81,10 +81,10 @@ def test_a_stock_config_gives_the_documented_graph(export):
     )
     model = onnx.load(str(export.out))
     assert [entry.domain for entry in model.opset_import] == ['']
-    about = {entry.key: json.loads(entry.value) for entry in model.metadata_props}
-    assert about['test_cfg']['max_per_img'] == 300
-    assert len(about['classes']) == 48
-    assert about['preprocessing']['pipeline'][0] == dict(type='LoadImageFromFile')
+    metadata = {entry.key: json.loads(entry.value) for entry in model.metadata_props}
+    assert metadata['test_cfg']['max_per_img'] == 300
+    assert len(metadata['classes']) == 48
+    assert metadata['preprocessing']['pipeline'][0] == dict(type='LoadImageFromFile')
 
 
 @pytest.mark.one_stack
@@ -98,8 +98,8 @@ def test_a_fixed_input_and_names_that_stay_text(export):
     )
     assert status == 0, text
     assert (shapes(export.out)['input'], shapes(export.out)['dets'][0]) == ([3, 3, 96, 160], 3)
-    about = {entry.key: entry.value for entry in onnx.load(str(export.out)).metadata_props}
-    assert json.loads(about['classes']) == names
+    metadata = {entry.key: entry.value for entry in onnx.load(str(export.out)).metadata_props}
+    assert json.loads(metadata['classes']) == names
 
 
 @zoo.REGISTRY.register_module()
@@ -169,7 +169,7 @@ def test_without_images_it_asks_for_some(export):
 @pytest.mark.parametrize(
     'name',
     [
-        pytest.param(name, marks=[pytest.mark.one_stack] * (name != 'DETRHead'))
+        pytest.param(name, marks=[] if name == 'DETRHead' else [pytest.mark.one_stack])
         for name in ('DETRHead', 'DeformableDETRHead', 'DINOHead')
         if name in row_heads.QUERY_HEADS
     ],

@@ -1,1 +1,1 @@
-"""Step 1: put candidates and ground truth into a store."""
+"""Step 1: run the network once, and store its candidates with the ground truth."""

@@ -1,4 +1,4 @@
-"""A config's detector and split, and the one pass of its network."""
+"""Building a config's detector and split, and running the network once to fill a store."""
 
 from __future__ import annotations
 
@@ -24,45 +24,58 @@ from ...runtime.ranks import Ranks
 from ...runtime.sites import at
 from .. import refinement
 from ..work_dir import in_units, require_room
-from .freshness import are_alike, batches_to_check
+from .freshness import are_close, batches_to_check
 from .identity import sources_of
-from .probe import Probe
-from .reuse import finished_store, stores_behind
+from .probe import CandidateProbe
+from .reuse import finished_store, stores_of_tuned_configs
 from .shards import SHARD_IMAGES, Image, Manifest, Shards, ranks_by_id
 from .store import Store
 
 
 class Network:
-    """Making one raises whatever can go wrong without running it."""
+    """A config's detector and data split.
+
+    The constructor raises every error that can be detected without running the network.
+
+    Args:
+        config: The path of a stock or plugin config.
+        checkpoint: The path of the weights.
+        split: ``'val'`` or ``'test'``.
+        options: Config overrides, as in ``--cfg-options``.
+    """
 
     def __init__(
-        self, config: str | Path, checkpoint: str | Path, split: str, options: Mapping | None
+        self,
+        config: str | Path,
+        checkpoint: str | Path,
+        split: str,
+        options: Mapping[str, object] | None,
     ) -> None:
         with runtime.quiet():
-            given = runtime.load_config(config, options)
-            plugin = runtime.to_plugin(given)
+            user_config = runtime.load_config(config, options)
+            plugin = runtime.to_plugin(user_config)
             #: The keys that lead from the top of the config to the ``test_cfg`` to tune.
             self.place = runtime.head_site(plugin).test_cfg
             self.data = runtime.Split(plugin, split)
             _add_class_names(self._test_cfg(plugin), self.data.class_names)
             self._detector = runtime.build_detector(plugin, checkpoint)
-        #: The config with the plugin's heads, and as the user has it.
-        self.settings, self.given_settings = runtime.plain(plugin), runtime.plain(given)
-        self.is_pure_python = runtime.is_pure_python(given)
+        #: The config with the plugin's heads, and the user's original config.
+        self.settings, self.given_settings = runtime.plain(plugin), runtime.plain(user_config)
+        self.is_pure_python = runtime.is_pure_python(user_config)
         self.start = self._test_cfg(self.settings)
         head = next(iter(find_heads(self._detector)), None)
         if head is None or not self.start or head.test_cfg != self.start:
             raise InputError(
-                f'tune needs a {".".join(self.place)} that the detector hands to its head'
+                f'tune needs a {".".join(self.place)} that the detector passes to its head'
             )
-        self._processor = HeadOptions(head)
-        self.traits = self._processor.traits()
+        self._head_options = HeadOptions(head)
+        self.traits = self._head_options.traits()
         if self.traits.cfg_defaults and 'max_per_img' not in self.start:
             raise InputError(f'tune needs a max_per_img in {".".join(self.place)} for this head')
         if refines_detections(self._detector):
-            refinement.require_unmoved(self._processor.options().stages)
+            refinement.require_unmoved(self._head_options.options().stages)
         self.has_masks = any(getattr(part, 'with_mask', False) for part in self._detector.modules())
-        by_prompt = self._processor.family.takes_classes_from_prompt
+        by_prompt = self._head_options.family.takes_classes_from_prompt
         self.class_names = _class_names(
             self.data, len(self.data.class_names) if by_prompt else head.num_classes
         )
@@ -71,18 +84,22 @@ class Network:
         self.is_federated = any(sample.verified is not None for sample in self.data.samples)
         self._has_padded_sizes = False
         # A config's text names each file that it was merged from, on a line of its own.
-        named = (config, *plugin.text.splitlines())
-        self.config_files = [Path(path) for path in named if os.path.isfile(path)]
+        paths = (config, *plugin.text.splitlines())
+        self.config_files = [Path(path) for path in paths if os.path.isfile(path)]
 
-    def _test_cfg(self, settings: Any) -> Any:
+    def _test_cfg(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         return at(settings, self.place[:-1]).get(self.place[-1]) or {}
 
     def store(self, folder: Path, other: str | Path | None, ranks: Ranks, progress: bool) -> Store:
-        """A whole store: ``other``, one that the config was tuned from, or one in ``folder``."""
+        """Return a complete store.
+
+        This is ``other`` if given, else the store that the config was tuned from, else the one in
+        ``folder``, which is collected or resumed.
+        """
         batch, images = self.data.batch_size, len(self.data.samples)
         # Whole batches, as padding makes an image's outputs depend on the others in its batch.
         shard_size = max(SHARD_IMAGES // batch, 1) * batch
-        options = self._processor.options()
+        options = self._head_options.options()
         manifests = [
             Manifest(source, self.class_names, images, shard_size)
             for source in sources_of(self.settings, self.place, self._detector, self.data, options)
@@ -92,9 +109,11 @@ class Network:
             store = finished_store(Path(other), manifests)
             self._require_current(store, ranks)
         elif not folder.exists():
-            behind = stores_behind(self.config_files, manifests)
-            store = next((each for each in behind if self._is_current(each, ranks)), None)
-        ranks.wait()  # all ranks must have decided before one makes the folder
+            reusable = stores_of_tuned_configs(self.config_files, manifests)
+            store = next(
+                (candidate for candidate in reusable if self._is_current(candidate, ranks)), None
+            )
+        ranks.wait()  # all ranks must have decided before one creates the folder
         if store is None:
             store = Store.prepare(folder, *manifests)
             self._require_current(store, ranks)
@@ -102,8 +121,7 @@ class Network:
         return store
 
     def annotated(self, store: Store) -> Shards:
-        """With what the data set knows and the store does not: federated labels, and the sizes of
-        the images where a store has counted their padding."""
+        """Add what only the data set has: federated labels, and unpadded image sizes."""
         samples = self.data.samples
         if not (self._has_padded_sizes or self.is_federated):
             return store
@@ -125,13 +143,13 @@ class Network:
             )
 
     def _is_current(self, store: Store, ranks: Ranks) -> bool:
-        """No digest covers the code of a user's modules, so some images are predicted again."""
+        """Predict a few images again, since no digest covers the code of a user's modules."""
         batches = batches_to_check(store, self.data.batch_size)
         indices = [index for batch in batches for index in batch]
         has_padded_sizes = False
         for index, image in zip(indices, self._predict(indices, ranks)):
             stored, new = store.image(index).candidates, image.candidates
-            if not are_alike(stored, new):
+            if not are_close(stored, new):
                 return False
             sizes = stored.geometry.original_size, new.geometry.original_size
             if None not in sizes:
@@ -140,30 +158,30 @@ class Network:
         return True
 
     def _collect(self, store: Store, ranks: Ranks, progress: bool) -> None:
-        """Predict the images that the store lacks. It is whole when this returns on any rank."""
+        """Predict the missing shards. The store is complete when this returns on any rank."""
         missing = store.missing()
-        ranks.wait()  # no rank may write before all have seen the same gaps
-        own = missing[ranks.rank :: ranks.size]
-        if own:
-            indices = [index for shard in own for index in store.images_of(shard)]
-            title = 'Collecting' + f' on each of {ranks.size} ranks' * (ranks.size > 1)
-            hidden = ranks.rank > 0 or not progress
-            with tqdm(desc=title, total=len(indices), unit='image', disable=hidden) as bar:
+        ranks.wait()  # no rank may write before all have listed the missing shards
+        assigned = missing[ranks.rank :: ranks.size]
+        if assigned:
+            indices = [index for shard in assigned for index in store.images_of(shard)]
+            title = f'Collecting on each of {ranks.size} ranks' if ranks.size > 1 else 'Collecting'
+            is_silent = ranks.rank > 0 or not progress
+            with tqdm(desc=title, total=len(indices), unit='image', disable=is_silent) as bar:
                 images = self._predict(indices, ranks)
-                for shard in own:
-                    done = []
+                for shard in assigned:
+                    collected = []
                     for image in itertools.islice(images, len(store.images_of(shard))):
-                        done.append(image)
+                        collected.append(image)
                         bar.update()
                     if shard == missing[0]:
-                        _weigh(store, done, missing, hidden)
-                    store.write(shard, done)
+                        _check_disk_space(store, collected, missing, is_silent)
+                    store.write(shard, collected)
         ranks.wait()
         if ranks.rank == 0:
             drop_partial_files(store.folder)
 
     def _predict(self, indices: Sequence[int], ranks: Ranks) -> Iterator[Image]:
-        samples, probe, done = self.data.samples, Probe(self._detector), 0
+        samples, probe, done = self.data.samples, CandidateProbe(self._detector), 0
         order = ranks_by_id([sample.coco_id for sample in samples])
         for results in probe.captured(self.data.predict(self._detector, indices, ranks.device)):
             batch = indices[done : done + len(results)]
@@ -173,29 +191,34 @@ class Network:
             done += len(results)
 
 
-def _add_class_names(test_cfg: Any, names: Sequence[str]) -> None:
-    """Let the options that a config has already name the data set's classes."""
-    own = test_cfg.get('postproc')
-    if names and own and isinstance(own, dict) and own.get('class_names') is None:
-        own['class_names'] = list(names)
+def _add_class_names(test_cfg: dict[str, Any], names: Sequence[str]) -> None:
+    """Default ``postproc.class_names`` to the data set's, so that options can use names."""
+    postproc = test_cfg.get('postproc')
+    if names and postproc and isinstance(postproc, dict) and postproc.get('class_names') is None:
+        postproc['class_names'] = list(names)
 
 
-def _weigh(store: Store, first: Sequence[Image], missing: Sequence[int], hidden: bool) -> None:
+def _check_disk_space(
+    store: Store, first: Sequence[Image], missing: Sequence[int], is_silent: bool
+) -> None:
     """Estimate the store's size from its first images, before any is written."""
-    each = np.mean([image.nbytes for image in first])
-    if not hidden:
-        size = in_units(each * store.manifest.images)
+    bytes_per_image = np.mean([image.nbytes for image in first])
+    if not is_silent:
+        size = in_units(bytes_per_image * store.manifest.images)
         tqdm.write(f'The store will take about {size} in {store.folder}', sys.stderr)
-    require_room(store.folder, each * sum(len(store.images_of(shard)) for shard in missing))
+    require_room(
+        store.folder, bytes_per_image * sum(len(store.images_of(shard)) for shard in missing)
+    )
 
 
 def _class_names(split: runtime.Split, classes: int) -> list[str]:
+    """The class names, after validating the ground truth against the head's class count."""
     names = list(split.class_names or map(str, range(classes)))
     if len(names) != classes:
         raise InputError(f'the head has {classes} classes, but the data set has {len(names)}')
     for path, (boxes, labels, kinds), *_ in split.samples:
-        lowest = np.where(kinds == OBJECT, 0, ANY_CLASS)
-        if not (np.isfinite(boxes).all() and ((lowest <= labels) & (labels < classes)).all()):
+        min_label = np.where(kinds == OBJECT, 0, ANY_CLASS)
+        if not (np.isfinite(boxes).all() and ((min_label <= labels) & (labels < classes)).all()):
             raise InputError(
                 f'the ground truth of {path} needs finite boxes and labels from 0 to {classes - 1}'
             )

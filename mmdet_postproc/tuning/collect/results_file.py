@@ -1,4 +1,4 @@
-"""A COCO results file in the place of the network: its detections are the candidates."""
+"""Tuning on a COCO result file instead of a network: its detections are the candidates."""
 
 from __future__ import annotations
 
@@ -21,49 +21,55 @@ def candidates_by_image(
     results: coco_files.Results, images: int, classes: int
 ) -> Iterator[tuple[np.ndarray, Instances]]:
     """Each image's rows of the first ``classes`` categories, and those rows as candidates."""
-    whole = Instances(results.corners(), results.scores.astype(np.float32), results.categories)
+    candidates = Instances(results.corners(), results.scores.astype(np.float32), results.categories)
     for rows in rows_by_image(results.images, images):
         rows = rows[results.categories[rows] < classes]
-        yield rows, whole[rows]
+        yield rows, candidates[rows]
 
 
 def shards_of(
-    results: coco_files.Results, truth: coco_files.Truth, kept: Sequence[int] | None = None
+    results: coco_files.Results, truth: coco_files.AnnotationFile, kept: Sequence[int] | None = None
 ) -> Shards:
-    """The ``kept`` images, or all. As in COCO's evaluation, detections of a category that the
-    truth lacks are left out."""
+    """In-memory shards of the ``kept`` images, or of all.
+
+    As in COCO's evaluation, detections of a category that is not annotated are dropped.
+    """
     names, images = truth.class_names, []
     order = ranks_by_id(truth.catalog.images.spellings[: truth.image_count])
-    found = [own for _, own in candidates_by_image(results, truth.image_count, len(names))]
+    per_image = [image for _, image in candidates_by_image(results, truth.image_count, len(names))]
     truths = truth_by_image(truth, np.arange(len(names)))
     for index in range(truth.image_count) if kept is None else kept:
-        own, known = found[index], truths[index]
-        near = covered(own.boxes, own.labels, known.boxes, known.labels, MATCH_IOU)
-        image = Image(own, known, np.where(near, SELECTED, UNSEEN), order[index])
+        candidates, image_truth = per_image[index], truths[index]
+        is_covered = covered(
+            candidates.boxes, candidates.labels, image_truth.boxes, image_truth.labels, MATCH_IOU
+        )
+        image = Image(candidates, image_truth, np.where(is_covered, SELECTED, UNSEEN), order[index])
         images.append(image.federated(truth.verified[index] if truth.verified else None))
     return Shards.in_memory(images, names)
 
 
 def trials_of(
-    results: coco_files.Results, truth: coco_files.Truth, kept: Sequence[int] | None = None
+    results: coco_files.Results, truth: coco_files.AnnotationFile, kept: Sequence[int] | None = None
 ) -> Trials:
-    """Images with the same detections and the same annotations count as copies of one."""
+    """Build ``Trials``. Images with equal detections and annotations count as duplicates."""
     shards = shards_of(results, truth, kept)
     contents = (
         [array.tobytes() for array in (*image.candidates.columns.values(), *image.truth)]
         for shard in shards
         for image in shard.images()
     )
-    # Those with neither are many different backgrounds.
-    copies = first_equal(tuple(own) if any(own) else index for index, own in enumerate(contents))
+    # Images with no detections and no annotations are distinct backgrounds, not duplicates.
+    copies = first_equal(
+        tuple(content) if any(content) else index for index, content in enumerate(contents)
+    )
     rules = CocoRules() if truth.verified is None else LVIS_RULES
     return Trials(shards, HeadTraits(), dict(nms=None), rules, finished=True, copies=copies)
 
 
 def scored_images(
-    file: coco_files.ResultFile, truth: coco_files.Truth, missing_images: str | None
+    file: coco_files.ResultFile, truth: coco_files.AnnotationFile, missing_images: str | None
 ) -> list[int]:
-    """The images that count. ``missing_images`` is one of ``MISSING_IMAGES``, or None."""
+    """The images to evaluate on. ``missing_images`` is one of ``MISSING_IMAGES``, or None."""
     if missing_images == 'skip':
         return np.unique(file.results.images).tolist()
     if missing_images is None:

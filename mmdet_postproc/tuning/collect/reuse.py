@@ -1,4 +1,4 @@
-"""Finding the store of another run, which is then only read."""
+"""Finding another run's store, to reuse it read-only."""
 
 from __future__ import annotations
 
@@ -13,16 +13,20 @@ from .store import Store
 
 
 def finished_store(folder: Path, manifests: Sequence[Manifest]) -> Store:
-    """``folder`` is the store or the work folder that has it."""
+    """Open a complete store. ``folder`` is the store or the work folder that contains it."""
     store = Store(folder / 'store' if (folder / 'store').is_dir() else folder)
     store.require(*manifests)
     if store.missing():
-        raise InputError(f'the store {store.folder} is not finished: let its own run finish it')
+        raise InputError(
+            f'the store {store.folder} is not finished: resume the run that started it'
+        )
     return store
 
 
-def stores_behind(configs: Iterable[Path], manifests: Sequence[Manifest]) -> Iterator[Store]:
-    """The stores from which one of these config files was tuned, if they fit."""
+def stores_of_tuned_configs(
+    configs: Iterable[Path], manifests: Sequence[Manifest]
+) -> Iterator[Store]:
+    """The stores that these config files were tuned from, if they match a manifest."""
     for config in configs:
         folders = [config.parent / 'store']
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError):

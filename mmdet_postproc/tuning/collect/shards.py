@@ -1,4 +1,4 @@
-"""The candidates and the ground truth of a split, a few images at a time."""
+"""The candidates and the ground truth of a split, in shards of a few images."""
 
 from __future__ import annotations
 
@@ -11,19 +11,21 @@ from ...core.instances import Instances
 from ...core.stages.max_candidates import strongest
 from ...runtime.common import ANY_CLASS, Truth
 
-#: What the selection did to an object's best box: none was seen, ``score_thr`` or ``nms_pre`` cut
-#: it, or it is among the candidates.
+#: The outcome of selection for an object's best box: no box matched, it was dropped by
+#: ``score_thr`` or by ``nms_pre``, or it is a candidate.
 UNSEEN, BELOW_THRESHOLD, BEYOND_TOP_K, SELECTED = range(4)
-#: About how many images a shard holds, and so the most work that a killed rank must do again.
+#: The approximate number of images in a shard, which bounds the work lost if a rank is killed.
 SHARD_IMAGES = 32
 
-#: How much stays in memory. Shards past either bound are read again for each setting.
+#: Limits of the in-memory cache. A shard beyond either is read again for each setting.
 _CACHE_BYTES = 4_000_000_000
-_CACHE_BYTES_AN_IMAGE = 200_000
+_CACHE_BYTES_PER_IMAGE = 200_000
 
 
 class Manifest(NamedTuple):
-    #: A digest of each thing that the candidates depend on, under the name that errors use.
+    """What a store was collected from, and its layout."""
+
+    #: A digest of each input that the candidates depend on, keyed by its name in error messages.
     source: dict[str, str]
     class_names: list[str]
     images: int
@@ -31,10 +33,12 @@ class Manifest(NamedTuple):
 
 
 class Image(NamedTuple):
+    """One image's candidates and ground truth."""
+
     candidates: Instances
     truth: Truth
     fates: np.ndarray  # for each annotation, UNSEEN to SELECTED
-    #: Equal scores in different images rank by this, as COCO's evaluation ranks them by image id.
+    #: Breaks score ties between images, as the image id does in COCO's evaluation.
     order: int
 
     @property
@@ -50,7 +54,7 @@ class Image(NamedTuple):
         return self._replace(truth=truth, fates=fates)
 
     def relabelled(self, table: np.ndarray) -> Image:
-        """With each annotation's label replaced by its entry in ``table``. -1 drops it."""
+        """Map each annotation's label through ``table``. An entry of -1 drops the annotation."""
         has_class = self.truth.labels != ANY_CLASS
         labels = np.where(has_class, table[self.truth.labels], ANY_CLASS)
         rows, truth = ~has_class | (labels >= 0), self.truth._replace(labels=labels)
@@ -58,7 +62,7 @@ class Image(NamedTuple):
 
 
 class Shard(NamedTuple):
-    """Consecutive images."""
+    """Consecutive images, starting at index ``first``, with their ground truth concatenated."""
 
     first: int
     candidates: list[Instances]
@@ -81,18 +85,23 @@ class Shard(NamedTuple):
 
     def images(self) -> Iterator[Image]:
         rows = map(slice, self.truth_starts, self.truth_starts[1:])
-        for found, own, order in zip(self.candidates, rows, self.order.tolist()):
-            yield Image(found, Truth._make(f[own] for f in self.truth), self.fates[own], order)
+        for candidates, image_rows, order in zip(self.candidates, rows, self.order.tolist()):
+            yield Image(
+                candidates,
+                Truth._make(f[image_rows] for f in self.truth),
+                self.fates[image_rows],
+                order,
+            )
 
 
 class Shards:
-    """Shards that ``read`` makes from their numbers. As many as fit are kept in memory."""
+    """A sequence of shards, loaded on demand by ``read(number)`` and cached while they fit."""
 
     def __init__(self, manifest: Manifest, read: Callable[[int], Shard]) -> None:
-        self.manifest, self._make = manifest, read
+        self.manifest, self._read_shard = manifest, read
         self.shard_count = -(-manifest.images // manifest.shard_size)
         self._cache: dict[int, Shard] = {}
-        self._room = _CACHE_BYTES
+        self._free_bytes = _CACHE_BYTES
 
     @staticmethod
     def in_memory(images: Sequence[Image], class_names: Sequence[str]) -> Shards:
@@ -102,21 +111,23 @@ class Shards:
         return Shards(manifest, shards.__getitem__)
 
     def narrowed(self, count: int) -> Shards:
-        """With only the candidates that ``max_candidates=count`` lets through."""
+        """A view with only the candidates that ``max_candidates=count`` keeps."""
 
         def read(number: int) -> Shard:
             shard = self.shard(number)
-            return shard._replace(candidates=[strongest(each, count) for each in shard.candidates])
+            return shard._replace(
+                candidates=[strongest(image, count) for image in shard.candidates]
+            )
 
         return Shards(self.manifest, read)
 
     def mapped(self, change: Callable[[int, Image], Image]) -> Shards:
-        """With each image replaced by what ``change`` makes of its index and itself."""
+        """A view in which each image is replaced by ``change(index, image)``."""
 
         def read(number: int) -> Shard:
             shard = self.shard(number)
             images = enumerate(shard.images(), shard.first)
-            return Shard.of(shard.first, [change(*each) for each in images])
+            return Shard.of(shard.first, [change(index, image) for index, image in images])
 
         return Shards(self.manifest, read)
 
@@ -127,15 +138,15 @@ class Shards:
     def shard(self, number: int) -> Shard:
         if number in self._cache:
             return self._cache[number]
-        shard = self._make(number)
+        shard = self._read_shard(number)
         size = sum(image.nbytes for image in shard.images())
-        if size <= min(self._room, _CACHE_BYTES_AN_IMAGE * len(shard.candidates)):
-            self._cache[number], self._room = shard, self._room - size
+        if size <= min(self._free_bytes, _CACHE_BYTES_PER_IMAGE * len(shard.candidates)):
+            self._cache[number], self._free_bytes = shard, self._free_bytes - size
         return shard
 
     def image(self, index: int) -> Image:
-        number, place = divmod(index, self.manifest.shard_size)
-        return list(self.shard(number).images())[place]
+        number, offset = divmod(index, self.manifest.shard_size)
+        return list(self.shard(number).images())[offset]
 
     def __iter__(self) -> Iterator[Shard]:
         return map(self.shard, range(self.shard_count))
@@ -148,7 +159,7 @@ def first_equal(keys: Iterable[Hashable]) -> np.ndarray:
 
 
 def ranks_by_id(ids: Sequence[object]) -> list[int]:
-    """``Image.order`` for images of these ids. Without whole numbers it is their own order."""
-    if not all(isinstance(each, int) for each in ids):
+    """``Image.order`` for these image ids: their rank, or their position if not all are ints."""
+    if not all(isinstance(image_id, int) for image_id in ids):
         return list(range(len(ids)))
     return np.argsort(np.argsort(np.array(ids, object), kind='stable')).tolist()

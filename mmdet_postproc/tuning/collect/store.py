@@ -8,7 +8,6 @@ import json
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -30,15 +29,25 @@ _COLUMNS = {
 
 
 class Store(Shards):
+    """The candidates that ``tune`` collected, opened for reading.
+
+    Iterating yields one ``Shard`` at a time.
+
+    Args:
+        folder: The store's folder, usually ``WORK_DIR/store``.
+
+    Raises:
+        InputError: If the manifest is damaged or has another format version.
+    """
+
     def __init__(self, folder: str | Path) -> None:
-        """Open a store for reading."""
         self.folder = Path(folder)
         super().__init__(_read_manifest(self.folder), self._read)
         self._digest = hashlib.sha256(_manifest_bytes(self.manifest)).digest()
 
     @classmethod
     def prepare(cls, folder: Path, manifest: Manifest, *equivalents: Manifest) -> Store:
-        """Start a store, or take up the one that was started from the same source."""
+        """Create a store, or resume one that was started from the same source."""
         folder.mkdir(parents=True, exist_ok=True)
         # A run that failed before its first shard has left nothing to protect.
         is_new = not (folder / _MANIFEST).exists()
@@ -50,11 +59,13 @@ class Store(Shards):
         return store
 
     def require(self, *accepted: Manifest) -> None:
-        """Refuse a store that has none of these manifests, and say how the nearest differs."""
+        """Raise unless the store has one of these manifests, naming what differs."""
         if self.manifest in accepted:
             return
-        known = self.manifest.source
-        changes = [[k for k, v in each.source.items() if known.get(k) != v] for each in accepted]
+        stored = self.manifest.source
+        changes = [
+            [k for k, v in manifest.source.items() if stored.get(k) != v] for manifest in accepted
+        ]
         changed = min(changes, key=len)
         if not changed:
             raise _damaged_manifest(self.folder, 'it does not describe its data set')
@@ -70,10 +81,10 @@ class Store(Shards):
     def write(self, shard: int, images: Sequence[Image]) -> None:
         _, candidates, truth, truth_starts, fates, order = Shard.of(0, images)
         arrays = dict(
-            seal=self._seal(shard),
+            seal=self._signature(shard),
             order=order,
             has_factors=np.array([candidates[0].factors is not None]),
-            counts=np.array([len(found.scores) for found in candidates], np.int64),
+            counts=np.array([len(image.scores) for image in candidates], np.int64),
             truth_counts=np.diff(truth_starts),
             reach=fates,
         )
@@ -91,8 +102,8 @@ class Store(Shards):
     def _path(self, shard: int) -> Path:
         return self.folder / f'{shard:06}.npz'
 
-    def _seal(self, shard: int) -> np.ndarray:
-        """Ties a shard to its manifest and its place, so that no other file passes for it."""
+    def _signature(self, shard: int) -> np.ndarray:
+        """A hash of the manifest and the shard number, to detect a misplaced shard file."""
         return np.frombuffer(hashlib.sha256(b'%b%d' % (self._digest, shard)).digest(), np.uint8)
 
     def _read(self, number: int) -> Shard:
@@ -107,17 +118,19 @@ class Store(Shards):
                     Path(name).stem: np.lib.format.read_array(io.BytesIO(archive.read(name)))
                     for name in archive.namelist()
                 }
-            return self._checked(number, arrays)
-        except Exception as error:  # zipfile and NumPy raise a dozen types on broken bytes
+            return self._validated(number, arrays)
+        except Exception as error:  # zipfile and NumPy raise many types on corrupt data
             raise InputError(
                 f'the store is damaged at {path} ({type(error).__name__}: {error}). Delete that '
-                'file and run again: only its images are predicted anew'
+                'file and run again: only its images are predicted again'
             ) from error
 
-    def _checked(self, number: int, arrays: dict[str, np.ndarray]) -> Shard:
-        """The kernels check no index, so every shape and label is checked here."""
+    def _validated(self, number: int, arrays: dict[str, np.ndarray]) -> Shard:
+        """Validate every shape and label, since the kernels do no bounds checks."""
 
-        def take(name: str, dtype: Any, *shape: int, within: Any = None) -> np.ndarray:
+        def take(
+            name: str, dtype: type, *shape: int, within: tuple[float, float] | None = None
+        ) -> np.ndarray:
             array = arrays[name]
             if array.dtype != dtype or array.shape != shape:
                 raise ValueError(f'{name} has the wrong type or shape')
@@ -129,18 +142,20 @@ class Store(Shards):
             return np.r_[0, take(name, np.int64, len(images), within=(0, 2**31)).cumsum()]
 
         images, last_class = self.images_of(number), len(self.manifest.class_names) - 1
-        if not np.array_equal(arrays['seal'], self._seal(number)):
+        if not np.array_equal(arrays['seal'], self._signature(number)):
             raise ValueError('it was written for another manifest or another place')
         bounds, truth_starts = starts('counts'), starts('truth_counts')
         count, annotations = bounds[-1], truth_starts[-1]
-        whole = Instances(
+        concatenated = Instances(
             take('boxes', np.float32, count, 4),
             take('scores', np.float32, count),
             take('labels', np.int64, count, within=(0, last_class)),
             take('factors', np.float32, count) if take('has_factors', np.bool_, 1)[0] else None,
         )
         if _COLUMNS[REFINED] in arrays:
-            whole = whole.replace(**{REFINED: take(_COLUMNS[REFINED], np.float32, count, 5)})
+            concatenated = concatenated.replace(
+                **{REFINED: take(_COLUMNS[REFINED], np.float32, count, 5)}
+            )
         truth = Truth(
             take('truth_boxes', np.float64, annotations, 4),
             take('truth_labels', np.int64, annotations, within=(ANY_CLASS, last_class)),
@@ -148,15 +163,16 @@ class Store(Shards):
         )
         if ((truth.labels == ANY_CLASS) & (truth.kinds == OBJECT)).any():
             raise ValueError('an object has no class')
-        found = [whole[start:stop] for start, stop in zip(bounds, bounds[1:])]
+        candidates = [concatenated[start:stop] for start, stop in zip(bounds, bounds[1:])]
         if 'image_sizes' in arrays:
             sizes = take('image_sizes', np.float32, len(images), 2, within=(0, np.inf))
-            found = [
-                own.with_geometry(Geometry((w, h))) for own, (w, h) in zip(found, sizes.tolist())
+            candidates = [
+                image.with_geometry(Geometry((w, h)))
+                for image, (w, h) in zip(candidates, sizes.tolist())
             ]
         return Shard(
             images.start,
-            found,
+            candidates,
             truth,
             truth_starts,
             take('reach', np.int64, annotations, within=(UNSEEN, SELECTED)),
@@ -168,7 +184,7 @@ def _manifest_bytes(manifest: Manifest) -> bytes:
     return json.dumps({'version': VERSION, **manifest._asdict()}, indent=1).encode()
 
 
-def _damaged_manifest(folder: Path, reason: Any) -> InputError:
+def _damaged_manifest(folder: Path, reason: str) -> InputError:
     return InputError(
         f'the store is damaged at {folder / _MANIFEST} ({reason}). Delete {folder} and run again'
     )
