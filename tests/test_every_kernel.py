@@ -1,4 +1,4 @@
-"""The run with numba's bounds checks leaves no kernel out. ``conftest`` puts this test last."""
+"""The run with numba's bounds checks covers every kernel. ``conftest`` puts this test last."""
 
 import importlib
 import re

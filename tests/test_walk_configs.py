@@ -17,7 +17,7 @@ SAMPLE = [
 ]
 
 
-def test_it_counts(capsys):
+def test_it_counts_served_and_refused_configs(capsys):
     assert walk_configs.walk(zoo.PACKAGED / name for name in SAMPLE) == 0
     output = capsys.readouterr().out
     assert '4 of 5 served' in output

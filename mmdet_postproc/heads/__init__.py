@@ -1,7 +1,7 @@
-"""The plugin inside mmdet. ``processor`` follows one prediction from top to bottom."""
+"""Integration with mmdet's heads. Start at ``processor``, which runs one prediction."""
 
-# First, because a head inside mmdet's tree may import the mixins, and must find none half defined.
+# Import mmdet first: a head inside its tree may import the mixins, which must be fully defined.
 try:
     import mmdet.models  # noqa: F401
-except AssertionError as error:  # how mmdet refuses a version of mmcv
+except AssertionError as error:  # mmdet asserts on an unsupported mmcv version
     raise ImportError(error) from error

@@ -1,6 +1,6 @@
-"""Capturing a head's candidates, or replacing its stages, while its detector predicts as usual.
+"""Capture a head's candidates, or replace its stages, during a normal prediction.
 
-``check``, the tuner and test-time augmentation need this. A plain prediction does not.
+Used by ``check``, the tuner and test-time augmentation.
 """
 
 from __future__ import annotations
@@ -25,33 +25,41 @@ class CapturedImage(NamedTuple):
 
     candidates: Instances
     options: Options
-    #: False if the head's own code chose the candidates.
+    #: False if a user's override selected the candidates.
     selected_by_plugin: bool
 
 
 @dataclass
 class Capture:
-    """What a caller wants of some heads, and what they have recorded for it."""
+    """The settings of a capture, and the data that heads record into it."""
 
-    #: What to run in place of the head's own stages, as for one view of a test-time augmentation.
+    #: Stages to run instead of the head's, such as the per-view stages of test-time augmentation.
     stages: Stages | None = None
-    #: False lets the head stop at the candidates that decide its result.
+    #: If False, the head may use a shortlist of candidates that gives the same result.
     all_candidates: bool = True
     #: The metas of the images being predicted, for hooks that mmdet 2 calls without them.
     metas: Sequence[Meta] | None = None
-    #: The plugin has selected the candidates that a user's hook may pass back to it.
+    #: Whether the plugin selected the candidates that an overriding hook passes back to it.
     selected_by_plugin: bool = False
 
     images: list[CapturedImage] = field(default_factory=list)
-    #: Of several heads, such as a teacher's and a student's, the one that ran.
+    #: The head that ran, if there are several, such as a teacher's and a student's.
     head: nn.Module | None = None
-    #: Each repeats a call's post-processing, under the head's ``test_cfg`` as it is then.
+    #: Functions that repeat a call's post-processing with the head's current ``test_cfg``.
     replays: list[Callable[[], object]] = field(default_factory=list)
 
 
 @contextmanager
 def capture_candidates(heads: Sequence[nn.Module], capture: Capture) -> Iterator[Capture]:
-    """Keep a capture open at these heads. Other heads, and other threads, are not affected."""
+    """Record the candidates of ``heads`` inside a ``with`` block, in this thread only.
+
+    Args:
+        heads: Heads with a mixin, as returned by ``find_heads``.
+        capture: The settings. It also receives the recorded images.
+
+    Yields:
+        ``capture``.
+    """
     thread = threading.get_ident()
     for head in heads:
         by_thread = vars(head).setdefault('_postproc_captures', {})
@@ -66,13 +74,13 @@ def capture_candidates(heads: Sequence[nn.Module], capture: Capture) -> Iterator
 
 
 def open_captures(head: nn.Module) -> list[Capture]:
-    """Those of this thread, the outermost first."""
+    """Return the head's active captures in this thread, outermost first."""
     by_thread = vars(head).get('_postproc_captures')
     return by_thread.get(threading.get_ident(), []) if by_thread else []
 
 
 def record(head: nn.Module, image: CapturedImage) -> Stages:
-    """Give an image to the open captures, and return the stages to run on it."""
+    """Add an image to the active captures, and return the stages to run on it."""
     stages = image.options.stages
     for capture in open_captures(head):
         capture.images.append(image)
@@ -83,14 +91,15 @@ def record(head: nn.Module, image: CapturedImage) -> Stages:
 
 
 def find_heads(model: nn.Module) -> list[nn.Module]:
-    """The plugin's heads that may make a model's detections.
+    """Return the heads with a mixin that can produce a model's detections, excluding RPNs.
 
-    A tracker keeps its detector inside, and a semi-supervised model has a teacher and a student.
+    The search is recursive: a tracker wraps its detector, and a semi-supervised model has a teacher
+    and a student.
     """
     heads = [
         module.postproc_profile.family(module).worker()
-        for place, module in list(model.named_modules())
-        if isinstance(module, Declarations) and place.rpartition('.')[2] != 'rpn_head'
+        for path, module in list(model.named_modules())
+        if isinstance(module, Declarations) and path.rpartition('.')[2] != 'rpn_head'
     ]
     return list(dict.fromkeys(heads))  # an RoI head's worker is one of the modules too
 

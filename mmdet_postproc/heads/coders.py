@@ -1,19 +1,19 @@
-"""Decoding the selected boxes.
+"""Box decoding for the selected candidates.
 
-mmdet's coders take dozens of small torch operations, which cost more than all the rest of a
-prediction. A kernel stands in for exactly these stock methods; any other coder is called.
+mmdet's coders use dozens of small torch operations, which cost more than the rest of the
+post-processing. Kernels replace the common stock ``decode`` methods; other coders are called as is.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from typing import Any, Sequence
+from typing import Any, Callable, Protocol, Sequence
 
 import numpy as np
 import torch
 from mmdet.models.dense_heads import gfl_head, yolox_head
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..core.kernels.decode import boxes_from_deltas, boxes_from_distances, centres_and_distances
 from ..core.select import CPU
@@ -33,9 +33,21 @@ _YOLOX_DECODE = yolox_head.YOLOXHead._bbox_decode
 _MAX_LOG_SCALE = math.log(1000 / 16)  # the default `wh_ratio_clip`, which no head overrides
 
 
-def decode_boxes(coder: Any, priors: Any, preds: Tensor, img_shape: Sequence[int] | None) -> Any:
-    """``coder.decode(priors, preds, max_shape=img_shape)``."""
-    if _plain_method(coder, priors) in _PRIOR_COLUMNS:
+class _Coder(Protocol):
+    """A box coder of either mmdet version. Its attributes depend on its class."""
+
+    def __getattr__(self, name: str) -> Any: ...
+
+
+def decode_boxes(
+    coder: _Coder, priors: Tensor, preds: Tensor, img_shape: Sequence[int] | None
+) -> Tensor:
+    """Return ``coder.decode(priors, preds, max_shape=img_shape)``, using a kernel if possible."""
+    if (
+        isinstance(priors, Tensor)
+        and not is_tracing()
+        and _decode_function(coder) in _PRIOR_COLUMNS
+    ):
         boxes = boxes_by_kernel(coder, to_host(priors), to_host(preds), img_shape)
         if boxes is not None:
             return torch.from_numpy(boxes)
@@ -43,25 +55,29 @@ def decode_boxes(coder: Any, priors: Any, preds: Tensor, img_shape: Sequence[int
 
 
 def boxes_by_kernel(
-    coder: Any, priors: np.ndarray, preds: np.ndarray, img_shape: Sequence[int] | None
+    coder: _Coder, priors: np.ndarray, preds: np.ndarray, img_shape: Sequence[int] | None
 ) -> np.ndarray | None:
-    """The same on contiguous float32 arrays, or None if no kernel stands in for this coder."""
-    columns, count = _PRIOR_COLUMNS.get(_method(coder)), len(preds)
+    """Decode contiguous float32 arrays. Return None if no kernel matches the coder."""
+    columns, count = _PRIOR_COLUMNS.get(_decode_function(coder)), len(preds)
     if priors.shape != (count, columns) or preds.shape != (count, 4):
         return None
     if columns == 2:
-        frame = _frame(coder.clip_border is not False, img_shape)  # this coder clips at None
-        return boxes_from_distances(priors, preds, frame)
-    frame = _frame(coder.clip_border, img_shape)
+        bounds = _clip_bounds(
+            coder.clip_border is not False, img_shape
+        )  # this coder also clips if None
+        return boxes_from_distances(priors, preds, bounds)
+    bounds = _clip_bounds(coder.clip_border, img_shape)
     limits = (math.inf, -_MAX_LOG_SCALE, _MAX_LOG_SCALE)
     if coder.add_ctr_clamp:
         limits = (float(coder.ctr_clamp), -math.inf, _MAX_LOG_SCALE)
     means, stds = tuple(map(float, coder.means)), tuple(map(float, coder.stds))
-    return boxes_from_deltas(priors, preds, frame, means, stds, limits)
+    return boxes_from_deltas(priors, preds, bounds, means, stds, limits)
 
 
-def boxes_from_cells(head: Any, points: np.ndarray, strides: np.ndarray, preds: np.ndarray) -> Any:
-    """YOLOX's boxes, which are deltas to a cell round each point. None if it decodes otherwise."""
+def boxes_from_cells(
+    head: nn.Module, points: np.ndarray, strides: np.ndarray, preds: np.ndarray
+) -> np.ndarray | None:
+    """Decode YOLOX's deltas to each point's cell. Return None if its decoding is overridden."""
     is_stock = getattr(head._bbox_decode, '__func__', None) is _YOLOX_DECODE
     if not is_stock or points.shape != strides.shape or preds.shape != (len(points), 4):
         return None
@@ -70,38 +86,38 @@ def boxes_from_cells(head: Any, points: np.ndarray, strides: np.ndarray, preds: 
         np.concatenate((points - halves, points + halves), 1),
         (math.inf, -math.inf, math.inf),
     )
-    return boxes_from_deltas(cells, preds, _frame(False, None), (0.0,) * 4, (1.0,) * 4, limits)
+    return boxes_from_deltas(
+        cells, preds, _clip_bounds(False, None), (0.0,) * 4, (1.0,) * 4, limits
+    )
 
 
-def decode_buckets(coder: Any, anchors: Any, preds: Tensor, img_shape: Sequence[int]) -> tuple:
-    """SABL's boxes and confidences, from the buckets' logits and offsets side by side."""
+def decode_buckets(
+    coder: _Coder, anchors: Tensor, preds: Tensor, img_shape: Sequence[int]
+) -> tuple[Tensor, Tensor]:
+    """Decode SABL's boxes and confidences from concatenated bucket logits and offsets."""
     logits_and_offsets = [half.contiguous() for half in preds.chunk(2, 1)]
-    return tuple(coder.decode(anchors, logits_and_offsets, max_shape=img_shape))
+    boxes, confidences = coder.decode(anchors, logits_and_offsets, max_shape=img_shape)
+    return boxes, confidences
 
 
-def _method(coder: Any) -> Any:
-    """The function behind ``coder.decode``, if it gives plain tensors."""
+def _decode_function(coder: _Coder) -> Callable[..., Tensor] | None:
+    """Return the function behind ``coder.decode``, or None if it returns a box type."""
     has_type = getattr(coder, 'use_box_type', False)
     return None if has_type else getattr(coder.decode, '__func__', None)
 
 
-def _plain_method(coder: Any, priors: Any) -> Any:
-    """The same, if it also gets a plain tensor and is not being recorded."""
-    return _method(coder) if isinstance(priors, Tensor) and not is_tracing() else None
-
-
-def _frame(clips: Any, img_shape: Sequence[int] | None) -> tuple[float, float, float]:
+def _clip_bounds(clips: bool, img_shape: Sequence[int] | None) -> tuple[float, float, float]:
     if clips and img_shape is not None:
         return 0.0, float(img_shape[1]), float(img_shape[0])
     return -math.inf, math.inf, math.inf
 
 
-def from_bins(head: Any, picks: Picks) -> tuple[Tensor, Tensor]:
-    """GFL's centres of the anchors, and the distance to each side from the logits of its bins."""
+def from_bins(head: nn.Module, picks: Picks) -> tuple[Tensor, Tensor]:
+    """Return GFL's anchor centres, and each side's expected distance over its bins."""
     anchors, preds, module = picks.priors, picks.preds, head.integral
     is_stock = getattr(head.anchor_center, '__func__', None) is _ANCHOR_CENTRE
     if is_stock and type(module) is gfl_head.Integral and not is_tracing():
-        bins, count = _values(module.project), preds.shape[0]
+        bins, count = _buffer_values(module.project), preds.shape[0]
         strides = to_host(picks.level_strides)[:, 0].take(picks.levels.numpy())
         shapes = anchors.shape, preds.shape, strides.shape
         if bins == [*range(len(bins))] and shapes == ((count, 4), (count, 4 * len(bins)), (count,)):
@@ -109,22 +125,24 @@ def from_bins(head: Any, picks: Picks) -> tuple[Tensor, Tensor]:
             centres, distances = centres_and_distances(to_host(anchors), logits, strides)
             return torch.from_numpy(centres), torch.from_numpy(distances)
     if is_tracing() and type(module) is gfl_head.Integral:  # torch 1.11 exports it wrongly
-        project = torch.tensor(_values(module.project))  # the buffer is on the model's device
+        project = torch.tensor(
+            _buffer_values(module.project)
+        )  # the buffer is on the model's device
         means = (preds.reshape(-1, 4, module.reg_max + 1).softmax(2) * project).sum(2)
     else:
         means = module(preds)
     return head.anchor_center(anchors), means * picks.strides[:, :1]
 
 
-def _values(buffer: Tensor) -> list[float]:
+def _buffer_values(buffer: Tensor) -> list[float]:
     if buffer.device == CPU:
         return buffer.tolist()
-    return _fetched(buffer, 0 if buffer.is_inference() else buffer._version)
+    return _cached_buffer_values(buffer, 0 if buffer.is_inference() else buffer._version)
 
 
 @functools.lru_cache(maxsize=16)
-def _fetched(buffer: Tensor, version: int) -> list[float]:
-    """Once, and not with a wait for each image."""
+def _cached_buffer_values(buffer: Tensor, version: int) -> list[float]:
+    """Cache the copy, to avoid a device synchronization for each image."""
     return buffer.tolist()
 
 

@@ -1,41 +1,48 @@
-"""What a user's head class may declare, and what the plugin works out about it."""
+"""The attributes that a custom head class can set, and what the plugin derives from them."""
 
 from __future__ import annotations
 
 from typing import Any, ClassVar, Mapping, NamedTuple
 
+from torch import Tensor
+
 from .family import Family, Picks
 
 
-class Profile(NamedTuple):
-    """What a class with a mixin is, worked out when it is defined."""
+class HeadProfile(NamedTuple):
+    """Properties of a head class with a mixin, computed when the class is defined."""
 
     mixin: type
     family: type[Family]
-    #: Values of ``HeadTraits``: the stock head's, and those of ``postproc_defaults``.
+    #: ``HeadTraits`` values of the stock head, and the merged ``postproc_defaults``.
     traits: Mapping[str, Any]
     defaults: Mapping[str, Any]
-    #: The user's classes that come before the mixin.
+    #: The user's classes that precede the mixin in the MRO.
     own_classes: tuple[type, ...]
 
 
 class Declarations:
-    """What a user's class may declare. It is last in the MRO, so any other base overrides it."""
+    """Attributes and methods that a custom head can override. Last in the MRO."""
 
-    postproc_profile: ClassVar[Profile]
+    postproc_profile: ClassVar[HeadProfile]
     #: How the class maps become scores: 'sigmoid', 'softmax' (background last) or 'none' (they
     #: are scores already). None follows the stock head.
     postproc_activation: ClassVar[str | None] = None
-    #: The head's own values of some keys of ``postproc``, such as ``dict(fusion='sqrt')``.
+    #: The head's defaults for some keys of ``postproc``, such as ``dict(fusion='sqrt')``.
     postproc_defaults: ClassVar[Mapping[str, Any]] = {}
 
-    def postproc_decode(self, picks: Picks) -> Any:
-        """Return the boxes of the selected candidates. Override this for another box coding.
+    def postproc_decode(self, picks: Picks) -> Tensor | tuple[Tensor, Tensor]:
+        """Decode the selected candidates. Override this for a custom box coding.
 
-        A head whose score factor comes out of decoding returns ``(boxes, factors)``.
+        Args:
+            picks: Priors and box predictions of one image's n candidates, on the CPU.
+
+        Returns:
+            (n, 4) boxes as x1, y1, x2, y2 in input pixels, as a tensor or ``BaseBoxes``. If
+            decoding also yields (n,) score factors, return ``(boxes, factors)``.
         """
         return self.postproc_profile.family(self).decode(picks)
 
     def postproc_stock(self) -> Any:
-        """The stock head's methods, which stand behind the mixin's."""
+        """Return a ``super()`` proxy for the stock methods that the mixin overrides."""
         return super(self.postproc_profile.mixin, self)

@@ -19,25 +19,25 @@ from .results.installed import results
 
 
 def plugin_method(hook: str) -> Callable[..., Any]:
-    """A method for a mixin, under the name ``hook`` and with the stock method's arguments."""
+    """Create the mixin method named ``hook``. It takes the stock method's arguments."""
 
-    def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def method(self: nn.Module, *args: object, **kwargs: object) -> Any:
         return _dispatch(PostProcessor(self), hook, args, kwargs)
 
     method.__name__ = method.__qualname__ = hook
-    if hasattr(torch, 'compile'):  # keep it out of the method and all that it calls
+    if hasattr(torch, 'compile'):  # exclude the method and its callees from compilation
         method = functools.wraps(method)(importlib.import_module('torch._dynamo').disable(method))
     PLUGIN_METHODS.add(method)
     return method
 
 
-def _dispatch(processor: PostProcessor, hook: str, args: tuple, kwargs: dict[str, Any]) -> Any:
+def _dispatch(processor: PostProcessor, hook: str, args: tuple, kwargs: dict[str, object]) -> Any:
     def stock() -> Any:
         return getattr(processor.head.postproc_stock(), hook)(*args, **kwargs)
 
     exporter = 'onnx_export' if hook == 'onnx_export' else compatibility.exporter()
     if exporter is not None:
-        from .tracing.route import traced  # it takes a while to import, and few predictions need it
+        from .tracing.route import traced  # slow to import, and only needed for export
 
         return traced(processor, hook, args, kwargs, exporter)
     for capture in open_captures(processor.head):
@@ -49,7 +49,7 @@ def _dispatch(processor: PostProcessor, hook: str, args: tuple, kwargs: dict[str
 
     parameters = processor.family.parameters.get(hook)
     if parameters is None:  # a hook that this kind of head never calls by itself
-        compatibility.require_nothing_skipped(processor)
+        compatibility.require_no_ignored_options(processor)
         return stock()
     arguments = parameters.bind(hook, args, kwargs)
     if hook in (BATCH, IMAGE):
@@ -61,16 +61,16 @@ def _dispatch(processor: PostProcessor, hook: str, args: tuple, kwargs: dict[str
 
 def _from_outputs(processor: PostProcessor, hook: str, call: Call, stock: Callable[[], Any]) -> Any:
     family = processor.family
-    if family.leaves_to_stock(call):
+    if family.uses_stock_method(call):
         return stock()
     if hook == family.image_hook:
         return _predict(processor, call._replace(outputs=family.as_batch(call.outputs)))[0]
     if processor.is_overridden(IMAGE):
-        return family.image_by_image(call, stock)
-    return [found for part in family.batches(call) for found in _predict(processor, part)]
+        return family.predict_per_image(call, stock)
+    return [result for part in family.batches(call) for result in _predict(processor, part)]
 
 
 def _predict(processor: PostProcessor, call: Call) -> list[results.Result]:
-    if any(map(processor.is_overridden, processor.family.finishers)):
+    if any(map(processor.is_overridden, processor.family.finish_hooks)):
         return overrides.predict_through_override(processor, call)
     return processor.predict(call)

@@ -1,12 +1,23 @@
-"""What a family of heads declares, and which of mmdet's classes we know."""
+"""``Family``, which describes how a group of stock heads scores and decodes."""
 
 from __future__ import annotations
 
-from typing import Any, Callable, ClassVar, Iterable, Mapping, NamedTuple, Protocol, Sequence
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Callable,
+    ClassVar,
+    Iterable,
+    Mapping,
+    NamedTuple,
+    Protocol,
+    Sequence,
+    Union,
+)
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..core.instances import Instances
 from ..core.select import Outputs, Rows, Selected
@@ -14,14 +25,30 @@ from .calls import Call, Parameters
 from .hooks import IMAGE
 from .tensors import each_tensor
 
+if TYPE_CHECKING:
+    from mmengine.structures import InstanceData
+
+#: 'sigmoid', 'softmax', 'none', or a function from rows of logits to rows of scores.
+Activation = Union[str, Callable[[Tensor], Tensor]]
+
 
 class Picks(NamedTuple):
-    """The selected candidates of one image, for ``postproc_decode``. Tensors are on the CPU."""
+    """The n selected candidates of one image, as passed to ``postproc_decode``.
 
-    priors: Any  # (n, 2) points, (n, 4) anchors or RoIs, or (n,) numbers of queries
-    preds: Tensor  # (n, k) float32: each prior's channels of the box prediction maps
-    levels: Tensor  # (n,) int64
-    level_strides: Tensor  # (levels, 2) float32: x and y
+    All tensors are on the CPU.
+
+    Attributes:
+        priors: (n, 2) points, (n, 4) anchors or RoIs, or (n,) query indices.
+        preds: (n, k) float32, each prior's channels of the box prediction maps.
+        levels: (n,) int64 feature level of each candidate.
+        level_strides: (levels, 2) float32 x and y stride of each level.
+        img_shape: Height and width of the network's input, for clipping.
+    """
+
+    priors: Tensor
+    preds: Tensor
+    levels: Tensor
+    level_strides: Tensor
     img_shape: Sequence[int]
 
     @property
@@ -38,49 +65,52 @@ class Priors(Protocol):
         """(levels, 2) float32: x and y."""
 
     def at(self, selected: Selected) -> Tensor:
-        """Those of the selected candidates, as ``Picks.priors``."""
+        """Return the priors of the selected candidates, as in ``Picks.priors``."""
 
 
-#: Each stock class that we know, by its full name, with its family.
+#: Maps the fully qualified name of each known stock class to its family.
 FAMILIES: dict[str, type[Family]] = {}
 
 
 class Family:
-    """Stock heads that score and decode alike. Defining a subclass declares one.
+    """A group of stock heads that score and decode alike. Subclassing registers the family.
 
-    Names of stock classes are relative to ``package``. Not every stack has every name.
+    Names of stock classes are relative to ``package``. Some exist only in one mmdet version.
+
+    Args:
+        head: The head instance to work on.
     """
 
     package: ClassVar[str]
-    #: The mixin that a user's head of this kind takes.
+    #: Name of the mixin for custom heads of this kind.
     mixin: ClassVar[str]
-    #: The heads that get a twin, abstract bases that get none, and the heads that cannot be served
-    #: with the reason. These and ``replaces`` are not inherited.
+    #: Heads that get a twin, abstract bases that get none, and unsupported heads with the reason.
+    #: These three and ``replaces`` are not inherited.
     heads: ClassVar[list[str]]
     bases: ClassVar[list[str]]
     refused: ClassVar[dict[str, str]]
-    #: The hooks that the first of the classes defines, and that this family stands in for.
+    #: Hooks defined by the first listed class that this family reimplements.
     replaces: ClassVar[list[str]]
-    #: Of a head with several stock bases, a family that replaces a hook or says this comes first.
-    decides: ClassVar[bool] = False
-    #: Stock methods whose work the plugin does by other means, so an override would never run.
+    #: With several stock bases, a family that sets this or replaces a hook takes precedence.
+    takes_precedence: ClassVar[bool] = False
+    #: Stock methods that the plugin never calls, so overriding them is an error.
     bypasses: ClassVar[list[str]] = []
     #: The signature of each hook.
     parameters: ClassVar[Mapping[str, Parameters]] = {}
     image_hook: ClassVar[str] = IMAGE
-    #: Values of ``HeadTraits``: what the stock heads do when the config is silent.
+    #: ``HeadTraits`` values: the stock heads' behaviour for keys that the config omits.
     traits: ClassVar[Mapping[str, Any]] = {}
     #: Keys of ``test_cfg`` that the plugin applies and the stock heads never read.
     unread_keys: ClassVar[list[str]] = []
-    #: Whether ``decode`` gives the score factors, and whether ``carried`` gives any field.
+    #: Whether ``decode`` returns score factors, and whether ``carried`` returns any field.
     decodes_factor: ClassVar[bool] = False
     carries_fields: ClassVar[bool] = False
-    #: The head goes on to move each of the plugin's detections, or to multiply its score.
+    #: Whether the head moves or rescores the detections after the plugin has produced them.
     refines_detections: ClassVar[bool] = False
-    #: The head's ``num_classes`` then says nothing.
+    #: Whether a text prompt defines the classes, in which case ``num_classes`` is ignored.
     takes_classes_from_prompt: ClassVar[bool] = False
-    #: The hooks that get the decoded candidates, if a user overrides one.
-    finishers: ClassVar[list[str]] = []
+    #: Hooks that receive the decoded candidates when a user overrides one of them.
+    finish_hooks: ClassVar[list[str]] = []
 
     def __init_subclass__(cls) -> None:
         for name in ('heads', 'bases', 'refused', 'replaces'):
@@ -89,102 +119,110 @@ class Family:
             FAMILIES[f'{cls.package}.{name}'] = cls
 
     @classmethod
-    def stands_in_for(cls, stock: type, hook: str) -> bool:
+    def replaces_hook(cls, stock: type, hook: str) -> bool:
+        """Return whether this family reimplements ``hook`` as defined by the class ``stock``."""
         return hook in cls.replaces and (*cls.heads, *cls.bases)[0].endswith(f'.{stock.__name__}')
 
-    def __init__(self, head: Any) -> None:
+    def __init__(self, head: nn.Module) -> None:
         self.head = head
 
-    def worker(self) -> Any:
-        """The module whose hooks reach the plugin."""
+    def worker(self) -> nn.Module:
+        """Return the module whose hooks call the plugin: the head, or an RoI head's box head."""
         return self.head
 
-    def live_traits(self) -> dict[str, Any]:
-        """The traits that depend on how the head was built."""
+    def instance_traits(self) -> dict[str, Any]:
+        """Return the traits that depend on the head's constructor arguments."""
         return dict(num_classes=getattr(self.head, 'num_classes', None))
 
     def seen_traits(self, outputs: Outputs) -> dict[str, Any]:
-        """Those that only its outputs tell."""
+        """Return the traits that depend on the network's outputs."""
         return {}
 
-    def leaves_to_stock(self, call: Call) -> bool:
+    def uses_stock_method(self, call: Call) -> bool:
+        """Return whether this call must go to the stock method."""
         return False
 
     def as_batch(self, outputs: list[Any]) -> list[Any]:
-        """The outputs that the hook for one image gets, as a batch of one."""
+        """Wrap the outputs passed to the single-image hook as a batch of one."""
         return each_tensor(lambda tensor: tensor[None], outputs)
 
     def batches(self, call: Call) -> Sequence[Call]:
-        """The parts of a batch to work on together."""
+        """Split a call into the sub-batches to process together."""
         return (call,)
 
-    def stock_activation(self) -> Any:
-        """A value of ``Outputs.activation``."""
+    def stock_activation(self) -> Activation:
+        """Return the activation that the stock head applies to its class maps."""
         raise NotImplementedError
 
-    def activation(self) -> Any:
+    def activation(self) -> Activation:
         return self.head.postproc_activation or self.stock_activation()
 
     def outputs(self, *outputs: Any) -> Outputs:
-        """Say which of ``forward``'s outputs hold the classes, the boxes and the factors."""
+        """Identify the class, box and score factor maps among ``forward``'s outputs."""
         raise NotImplementedError
 
-    def priors(self, call: Call, outputs: Outputs) -> Sequence[Any]:
-        """For each image, an object with ``strides`` that gives the priors ``at`` a selection."""
+    def priors(self, call: Call, outputs: Outputs) -> Sequence[Priors]:
+        """Return the priors of each image."""
         raise NotImplementedError
 
-    def picks(self, selected: Selected, priors: Any, img_shape: Any) -> Picks:
+    def picks(self, selected: Selected, priors: Priors, img_shape: Sequence[int]) -> Picks:
         tensors = map(torch.from_numpy, (selected.preds, selected.levels, priors.strides))
         return Picks._make((priors.at(selected), *tensors, img_shape))
 
     def labels(self, selected: Selected) -> np.ndarray:
-        """Boxes of different labels do not suppress each other."""
+        """Return the labels for suppression, which compares only boxes with the same label."""
         return selected.labels
 
-    def decode(self, picks: Picks) -> Any:
-        """What ``postproc_decode`` does unless a user overrides it."""
+    def decode(self, picks: Picks) -> Tensor | tuple[Tensor, Tensor]:
+        """Decode (n, 4) boxes, or boxes and score factors. The default ``postproc_decode``."""
         raise NotImplementedError
 
-    def decode_arrays(self, selected: Selected, priors: Any, img_shape: Any) -> np.ndarray | None:
-        """The boxes of ``decode`` without the way through tensors, or None to take that way."""
+    def decode_arrays(
+        self, selected: Selected, priors: Priors, img_shape: Sequence[int]
+    ) -> np.ndarray | None:
+        """Fast path of ``decode`` on arrays. Return None to fall back to ``decode``."""
         return None
 
     def carried(
         self, call: Call, outputs: Outputs, image: int, selected: Selected
     ) -> Mapping[str, np.ndarray | Rows]:
-        """More fields that stay with each box."""
+        """Return additional per-candidate fields that the head needs in its results."""
         return {}
 
     def reported(self, kept: Instances) -> Instances:
-        """The detections as mmdet wants them, while they are still on the host."""
+        """Adjust the kept detections before they are copied to the device."""
         return kept
 
-    def completed(self, results: Any, call: Call, image: int) -> Any:
-        """The last step, on the detections of an image."""
+    def completed(
+        self, results: InstanceData | tuple, call: Call, image: int
+    ) -> InstanceData | tuple | Tensor:
+        """Apply the last head-specific step to one image's results, such as adding masks."""
         return results
 
-    def image_by_image(self, call: Call, stock: Callable[[], list[Any]]) -> list[Any]:
-        """Go through a batch in mmdet's loop, which calls a user's hook for each image."""
+    def predict_per_image(
+        self, call: Call, stock: Callable[[], list[InstanceData | tuple]]
+    ) -> list[InstanceData | tuple]:
+        """Run mmdet's loop over the batch, which calls the overridden single-image hook."""
         return stock()
 
-    def finisher_arguments(self, call: Call, image: int) -> dict[str, Any]:
-        """What the first of ``finishers`` takes beyond the usual."""
+    def finish_hook_kwargs(self, call: Call, image: int) -> dict[str, Tensor]:
+        """Return additional keyword arguments for the first of ``finish_hooks``."""
         return {}
 
 
 def family_of(cls: type) -> type[Family] | None:
-    """The family of exactly this class, if it is one of mmdet's that we know."""
+    """Return the family of a known stock class, ignoring its bases."""
     return FAMILIES.get(f'{cls.__module__}.{cls.__qualname__}')
 
 
 def stock_bases(classes: Iterable[type]) -> dict[type, type[Family]]:
-    """Those of the classes that are mmdet's, in their order, with their families."""
+    """Map the stock classes among ``classes`` to their families, keeping the order."""
     families = ((cls, family_of(cls)) for cls in classes)
     return {cls: family for cls, family in families if family is not None}
 
 
 def refusal(classes: Iterable[type]) -> str | None:
-    """Why a head with these bases cannot be served, if it cannot."""
+    """Return why a head with these bases is unsupported, or None if it is supported."""
     for cls, family in stock_bases(classes).items():
         name = f'{cls.__module__}.{cls.__name__}'[len(family.package) + 1 :]
         if name in family.refused:

@@ -1,4 +1,4 @@
-"""What a head's class and its ``test_cfg`` ask for."""
+"""Resolve a head's options from its class and its ``test_cfg``."""
 
 from __future__ import annotations
 
@@ -12,37 +12,43 @@ from ..core.options import Options, parse
 from ..views.plan import ViewPlan, plan_views
 from .declarations import Declarations
 
-#: The mixins' own methods. Anything else under one of their names is an override.
+#: The mixins' methods. Any other function under one of their names is an override.
 PLUGIN_METHODS: set[Callable[..., object]] = set()
 
 
 class HeadOptions:
-    """It holds no state of its own, so make one for a head whenever you need it."""
+    """A stateless view of a head's options, cheap to create whenever needed.
+
+    Args:
+        head: A head with one of the plugin's mixins.
+    """
 
     def __init__(self, head: nn.Module) -> None:
         self.head, self.profile = head, head.postproc_profile
         self.family = self.profile.family(head)
 
     def traits(self, stock: bool = False, **seen: Any) -> HeadTraits:
-        """What the head does when the config is silent; or what its ``stock`` base does.
+        """Return the head's default behaviour for keys that the config omits.
 
-        ``seen`` are the fields that a prediction has shown.
+        Args:
+            stock: Ignore ``postproc_defaults``, to describe the stock base class.
+            **seen: ``HeadTraits`` fields observed during a prediction.
         """
-        fields = {**self.profile.traits, **self.family.live_traits(), **seen}
+        fields = {**self.profile.traits, **self.family.instance_traits(), **seen}
         if self.profile.defaults and not stock:
             fields.update(self.profile.defaults, declared=frozenset(self.profile.defaults))
         return HeadTraits(**fields)
 
     def cfg(self, given: Mapping[str, Any] | None = None) -> Any:
-        """The config that a call has ``given``, or else the head's ``test_cfg`` as it is now."""
+        """Return the config passed to a call, or else the head's current ``test_cfg``."""
         return getattr(self.head, 'test_cfg', None) if given is None else given
 
     def options(self, cfg: Mapping[str, Any] | None = None, **seen: Any) -> Options:
-        """The checked options in force. The arguments are those of ``cfg`` and ``traits``."""
+        """Parse and validate the options. The arguments are those of ``cfg`` and ``traits``."""
         return cached(parse, self.cfg(cfg), self.traits(**seen))
 
     def view_plan(self, tta_cfg: Mapping[str, Any] | None, key: str) -> ViewPlan:
-        """The stages under test-time augmentation. Errors call ``tta_cfg`` by ``key``."""
+        """Plan the stages for test-time augmentation. ``key`` names ``tta_cfg`` in errors."""
         return cached(plan_views, (self.cfg(), tta_cfg), self.traits(), key)
 
     def check(self) -> None:
@@ -52,7 +58,7 @@ class HeadOptions:
             self.view_plan(self.cfg()['tta_cfg'], 'test_cfg.tta_cfg')
 
     def is_overridden(self, hook: str) -> bool:
-        """Whether anything but the mixin's method would run, be it a subclass's or a patch."""
+        """Return whether a subclass or a patch has replaced the mixin's ``hook``."""
         return getattr(getattr(self.head, hook), '__func__', None) not in PLUGIN_METHODS
 
     def has_own_decoding(self) -> bool:

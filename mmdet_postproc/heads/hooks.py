@@ -1,4 +1,4 @@
-"""The names of the methods through which the installed mmdet asks a head for detections."""
+"""Names of the head methods (hooks) through which the installed mmdet post-processes."""
 
 from typing import TYPE_CHECKING
 
@@ -9,7 +9,7 @@ if MMDET2 and not TYPE_CHECKING:
 else:
     from mmdet.registry import MODELS as REGISTRY
 
-# From the outside in, by what each starts from.
+# From outermost to innermost. The comments give each hook's input.
 PREDICT = 'simple_test' if MMDET2 else 'predict'  # features
 BATCH = 'get_bboxes' if MMDET2 else 'predict_by_feat'  # the network's outputs for a batch
 IMAGE = '_get_bboxes_single' if MMDET2 else '_predict_by_feat_single'  # those for one image

@@ -1,4 +1,4 @@
-"""Predicting with a head whose class overrides some of mmdet's hooks. A twin needs none of this."""
+"""Prediction for heads that override some of mmdet's hooks. Twins do not use this module."""
 
 from __future__ import annotations
 
@@ -35,9 +35,9 @@ def _call_override(
     head, family, (image, selected, boxes, _) = processor.head, processor.family, decoded
     fields = deliver({image: processor.fields(call, outputs, decoded)}, outputs)[image]
     args, kwargs = results.finish_arguments(call, image, selected, boxes, fields, outputs)
-    kwargs.update(family.finisher_arguments(call, image))
+    kwargs.update(family.finish_hook_kwargs(call, image))
     with capture_candidates([head], Capture(metas=[call.metas[image]], selected_by_plugin=True)):
-        finished = getattr(head, family.finishers[0])(*args, **kwargs)
+        finished = getattr(head, family.finish_hooks[0])(*args, **kwargs)
     if hasattr(finished, 'score_factors'):  # as in an override written for stock YOLOX
         raise InputError(
             f'{type(head).__name__}.{FINISH} left results.score_factors unfused: '
@@ -47,28 +47,32 @@ def _call_override(
 
 
 def finish_candidates(processor: PostProcessor, arguments: Mapping[str, Any]) -> results.Result:
-    """The plugin's ``_bbox_post_process``: the stages, on candidates that a user's code passes."""
-    boxes, scores, labels, factors, meta = results.given_candidates(arguments)
+    """Implement ``_bbox_post_process``: run the stages on candidates from a user's code."""
+    boxes, scores, labels, factors, meta = results.unpack_candidates(arguments)
     count, rescale = 0 if boxes is None else len(boxes), arguments.get('rescale', False)
     processor.require_rows(FINISH, 'boxes', boxes, count, 2)
-    for what, value in dict(scores=scores, labels=labels, factors=factors).items():
-        if value is not None or what != 'factors':
-            processor.require_rows(FINISH, what, value, count, 1)
+    for name, value in dict(scores=scores, labels=labels, factors=factors).items():
+        if value is not None or name != 'factors':
+            processor.require_rows(FINISH, name, value, count, 1)
 
-    ours = [each for each in open_captures(processor.head) if each.selected_by_plugin]
-    known = ours[-1].metas[0] if ours and ours[-1].metas else {}
+    captures = [capture for capture in open_captures(processor.head) if capture.selected_by_plugin]
+    captured_meta = captures[-1].metas[0] if captures and captures[-1].metas else {}
     array, sizes = results.rescaled(boxes, meta, rescale)
-    found = Instances(
+    candidates = Instances(
         array,
         to_host(scores),
         to_host(labels, torch.int64),
         None if factors is None else to_host(factors),
         sizes=sizes,
-        geometry=Geometry.from_meta({**known, **(meta or {})}, rescale),
+        geometry=Geometry.from_meta({**captured_meta, **(meta or {})}, rescale),
     )
     options = processor.options(arguments.get('cfg'), has_factor=factors is not None)
-    rows = np.arange(count) if ours else compatibility.own_selection_rows(processor, found, options)
-    image = CapturedImage(found[rows], options, bool(ours))
+    rows = (
+        np.arange(count)
+        if captures
+        else compatibility.filter_custom_selection(processor, candidates, options)
+    )
+    image = CapturedImage(candidates[rows], options, bool(captures))
     kept = processor.run(image, arguments.get('with_nms', True), scores.device)
     return results.repacked(kept.replace(indices=rows[kept.indices]), arguments, scores.device)
 
@@ -76,10 +80,9 @@ def finish_candidates(processor: PostProcessor, arguments: Mapping[str, Any]) ->
 def predict_and_check(
     processor: PostProcessor, predict: Callable[[], list[results.Result]]
 ) -> list[results.Result]:
-    """Run mmdet's ``predict``, and refuse options that had no effect because an override did not
-    call ``super()``."""
+    """Run mmdet's ``predict``, and raise if an override bypassed the plugin's options."""
     with capture_candidates([processor.head], Capture(all_candidates=False)) as capture:
         batch = predict()
     if not capture.images and not compatibility.exporter() and any(map(results.count, batch)):
-        compatibility.require_nothing_skipped(processor)
+        compatibility.require_no_ignored_options(processor)
     return batch

@@ -1,4 +1,4 @@
-"""Outputs with a row for each query or RoI, as the maps of one level that selection reads."""
+"""Present per-query or per-RoI outputs as the single-level maps that selection reads."""
 
 from __future__ import annotations
 
@@ -10,19 +10,19 @@ from torch import Tensor
 
 from ..core.select import Field, Selected
 
-#: In place of a score, for a row or a class that is not there. No ``score_thr`` lets it pass.
+#: The score of a padding row or a missing class. It fails every ``score_thr``.
 ABSENT = -1.0
-#: Values of ``HeadTraits`` for stock heads that take their best pairs and suppress nothing.
+#: ``HeadTraits`` values for stock heads that take the top k (query, class) pairs without NMS.
 TOP_K_ONLY: dict[str, Any] = dict(has_factor=False, cfg_defaults=(('score_thr', -1), ('nms', None)))
 
 
 def as_field(rows: Tensor, window: slice = slice(None)) -> Field:
-    """From (batch, rows, channels), without a copy."""
+    """View a (batch, rows, channels) tensor as a ``Field``, without copying."""
     return Field([rows.unsqueeze(2).permute(0, 3, 1, 2)], window)
 
 
 class Indices(NamedTuple):
-    """The priors of rows that have none: their own numbers."""
+    """Row indices as priors, for queries, which have no location."""
 
     strides: np.ndarray = np.zeros((1, 2), np.float32)
 

@@ -1,4 +1,4 @@
-"""Between mmdet's tensors and the core's arrays."""
+"""Conversions between mmdet's tensors and the core's arrays."""
 
 from __future__ import annotations
 
@@ -14,20 +14,21 @@ from ..core.select import CPU
 
 
 def to_host(tensor: Tensor, dtype: torch.dtype = torch.float32) -> np.ndarray:
+    """Return a contiguous NumPy array, copying only if necessary."""
     if tensor.requires_grad or tensor.dtype != dtype or tensor.device != CPU:
         tensor = tensor.detach().to('cpu', dtype)
     return np.ascontiguousarray(tensor.numpy())
 
 
 def each_tensor(function: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """Apply a function throughout nested lists and tuples."""
+    """Apply a function to every tensor in nested lists and tuples."""
     if isinstance(value, (list, tuple)):
         return [each_tensor(function, part) for part in value]
     return function(value) if isinstance(value, Tensor) else value
 
 
 def to_instances(boxes: Tensor, scores: Tensor, labels: Tensor, geometry: Geometry) -> Instances:
-    """Finished detections on any device, as the pipeline takes them."""
+    """Convert detections on any device to ``Instances``."""
     return Instances(
         to_host(boxes), to_host(scores), to_host(labels, torch.int64), geometry=geometry
     )

@@ -18,12 +18,12 @@ def merge_views(
     """Map each view's detections to the original image, and merge them.
 
     Args:
-        views: Each with the geometry of its own frame. All have the same weight.
+        views: The detections of each view, with its geometry. All views have the same weight.
         stages: ``ViewPlan.merged``.
-        device: Where mmcv's own methods run.
+        device: The device for suppression methods that mmcv implements.
 
     Returns:
-        The detections in the original image. Their ``indices`` count through all the views.
+        The detections in the original image. Their ``indices`` refer to the concatenated views.
     """
     pooled = pool([view.in_original_image() for view in views])
     return pipeline.run(pooled, stages, True, [1.0] * len(views), device)

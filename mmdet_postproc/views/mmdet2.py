@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Callable, Sequence
 
 import numpy as np
 import torch
 from mmdet.core import bbox2result, bbox_mapping
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..core.geometry import Geometry
 from ..errors import OptionError
 from ..heads.calls import Meta
 from ..heads.capture import Capture, capture_candidates
-from ..heads.compatibility import beyond_stock
+from ..heads.compatibility import ignored_by_stock
 from ..heads.head_options import HeadOptions
 from ..heads.results.mmdet2 import packed
 from ..heads.tensors import to_instances
@@ -22,51 +22,68 @@ from .plan import FLIPPED_AXES
 
 
 def merge_dense_views(
-    processor: HeadOptions, feats: Any, img_metas: Any, rescale: bool
+    processor: HeadOptions,
+    feats: Sequence[Sequence[Tensor]],
+    img_metas: Sequence[Sequence[Meta]],
+    rescale: bool,
 ) -> list[tuple]:
     """Merge a dense head's views of one image as ``test_cfg.tta_cfg`` says."""
 
-    def predict(features: Any, metas: Any) -> tuple[Tensor, Tensor]:
+    def predict(features: Sequence[Tensor], metas: Sequence[Meta]) -> tuple[Tensor, Tensor]:
         return processor.head.simple_test_bboxes(features, metas)[0]
 
-    return [_merged(processor, predict, feats, img_metas, rescale)]
+    return [_predict_and_merge(processor, predict, feats, img_metas, rescale)]
 
 
 def merge_roi_views(
-    head: Any, x: Any, proposal_list: Any, img_metas: Any, rescale: bool = False
-) -> list[Any]:
-    """The same for an RoI head. Without options mmdet's own averaging over the views stays."""
+    head: nn.Module,
+    x: Sequence[Sequence[Tensor]],
+    proposal_list: Sequence[Tensor],
+    img_metas: Sequence[Sequence[Meta]],
+    rescale: bool = False,
+) -> list:
+    """Merge an RoI head's views. Without options, keep mmdet's averaging over the views."""
     processor = HeadOptions(head.postproc_profile.family(head).worker())
     cfg, unread = processor.cfg(), processor.family.unread_keys
-    lost = beyond_stock(processor, cfg, unread) + ['postproc_decode'] * processor.has_own_decoding()
+    lost = ignored_by_stock(processor, cfg, unread)
+    if processor.has_own_decoding():
+        lost.append('postproc_decode')
     if not lost and 'tta_cfg' not in cfg:
         return head.postproc_stock().aug_test(x, proposal_list, img_metas, rescale=rescale)
     if head.with_mask:
-        given = ', '.join(lost) or 'tta_cfg'
-        raise OptionError(f'on mmdet 2, test-time augmentation with masks cannot have {given}')
+        names = ', '.join(lost) or 'tta_cfg'
+        raise OptionError(f'on mmdet 2, test-time augmentation with masks does not support {names}')
 
-    def predict(features: Any, metas: Any) -> tuple:
-        frame = [metas[0][key] for key in ('img_shape', 'scale_factor', 'flip', 'flip_direction')]
-        proposals = bbox_mapping(proposal_list[0][:, :4], *frame)
+    def predict(features: Sequence[Tensor], metas: Sequence[Meta]) -> tuple:
+        transform = [
+            metas[0][key] for key in ('img_shape', 'scale_factor', 'flip', 'flip_direction')
+        ]
+        proposals = bbox_mapping(proposal_list[0][:, :4], *transform)
         (by_class,) = head.simple_test(features, [proposals], metas)
         dets = torch.from_numpy(np.concatenate(by_class))
         labels = torch.from_numpy(np.repeat(np.arange(len(by_class)), [*map(len, by_class)]))
         return dets, labels
 
-    dets, labels = _merged(processor, predict, x, img_metas, rescale)
+    dets, labels = _predict_and_merge(processor, predict, x, img_metas, rescale)
     return [bbox2result(dets, labels, processor.head.num_classes)]
 
 
-def _merged(processor: HeadOptions, predict: Any, feats: Any, metas: Any, rescale: bool) -> tuple:
-    """``predict`` gives a view's (n, 5) boxes with scores, in its own pixels, and their labels."""
+def _predict_and_merge(
+    processor: HeadOptions,
+    predict: Callable[..., tuple],
+    feats: Sequence[Sequence[Tensor]],
+    metas: Sequence[Sequence[Meta]],
+    rescale: bool,
+) -> tuple:
+    """``predict`` returns a view's (n, 5) boxes with scores, in view pixels, and labels."""
     plan = processor.view_plan(processor.cfg().get('tta_cfg'), 'test_cfg.tta_cfg')
     with capture_candidates([processor.head], Capture(plan.each)):
-        found = list(map(predict, feats, metas))
+        detections = list(map(predict, feats, metas))
     views = [
         to_instances(dets[:, :4], dets[:, 4], labels, _geometry(meta))
-        for (dets, labels), (meta,) in zip(found, metas)
+        for (dets, labels), (meta,) in zip(detections, metas)
     ]
-    device = found[0][0].device
+    device = detections[0][0].device
     kept = merge_views(views, plan.merged, device)
     if not rescale:
         kept = kept.replace(boxes=kept.boxes * np.asarray(metas[0][0]['scale_factor'], np.float32))

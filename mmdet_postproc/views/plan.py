@@ -28,63 +28,81 @@ class ViewPlan(NamedTuple):
     merged: Stages
 
 
-def plan_views(configs: tuple[Any, Any], head: HeadTraits, key: str = 'tta_cfg') -> ViewPlan:
-    """Plan from a head's ``test_cfg`` and a ``tta_cfg``, which inherits what it leaves out.
+def plan_views(configs: tuple[object, object], head: HeadTraits, key: str = 'tta_cfg') -> ViewPlan:
+    """Decide which stages run on each view and which on the merged result.
 
-    Each view is finished as usual, and WBF or the ``nms`` of ``tta_cfg`` merges the results. Where
-    that would run one method twice, or decay scores twice, only the merge suppresses.
+    Each view is post-processed as usual, and WBF or the ``nms`` of ``tta_cfg`` merges the results.
+    If that would run one method twice, or decay scores twice, only the merge suppresses.
+
+    Args:
+        configs: The head's ``test_cfg`` and a ``tta_cfg``, which inherits omitted keys from it.
+            Either may be None.
+        head: The head's defaults.
+        key: The name of ``tta_cfg`` in error messages.
+
+    Returns:
+        The stages for each view, and those for the merge.
     """
     test_cfg, tta_cfg = values.section('test_cfg', configs[0]), values.section(key, configs[1])
     values.known_keys(key, tta_cfg, _KEYS)
-    tta_own = values.section(f'{key}.postproc', tta_cfg.get('postproc'))
-    values.known_keys(f'{key}.postproc', tta_own, MERGED_KEYS)
-    head_own = values.section('test_cfg.postproc', test_cfg.get('postproc'))
-    own = Stages.parse(test_cfg, head, 'test_cfg').without(UnderTTA.MERGED)
-    first = own.method
+    tta_postproc = values.section(f'{key}.postproc', tta_cfg.get('postproc'))
+    values.known_keys(f'{key}.postproc', tta_postproc, MERGED_KEYS)
+    head_postproc = values.section('test_cfg.postproc', test_cfg.get('postproc'))
+    head_stages = Stages.parse(test_cfg, head, 'test_cfg').without(UnderTTA.MERGED)
+    view_method = head_stages.method
 
-    # mmdet 2 has no wrapper to ask for, so a twin without options must merge as its stock head.
-    as_stock = head.has_tta_cfg and configs[1] is None and not head_own
-    nms = tta_cfg.get('nms', _default_nms(test_cfg, first, as_stock))
-    if nms is not None and first is not None:
-        nms = {'class_agnostic': first.class_agnostic, **values.section(f'{key}.nms', nms)}
-    inherited = {name: head_own[name] for name in MERGED_KEYS if name in head_own}
-    if 'voting' in tta_own:
+    # mmdet 2 has no opt-in TTA wrapper, so a twin without options must merge like its stock head.
+    as_stock = head.has_tta_cfg and configs[1] is None and not head_postproc
+    nms = tta_cfg.get('nms', _default_nms(test_cfg, view_method, as_stock))
+    if nms is not None and view_method is not None:
+        nms = {'class_agnostic': view_method.class_agnostic, **values.section(f'{key}.nms', nms)}
+    inherited = {name: head_postproc[name] for name in MERGED_KEYS if name in head_postproc}
+    if 'voting' in tta_postproc:
         inherited.pop('voting_iou', None)
     max_per_img = tta_cfg.get('max_per_img', test_cfg.get('max_per_img'))
-    cfg = dict(nms=nms, max_per_img=max_per_img, postproc={**inherited, **tta_own})
+    cfg = dict(nms=nms, max_per_img=max_per_img, postproc={**inherited, **tta_postproc})
     merged = Stages.parse(cfg, head._replace(has_factor=False, declared=frozenset()), key)
 
-    second = merged.method
-    fuses = second is not None and second.type == 'wbf'
-    decays_twice = first is not None and second is not None and first.decays and second.decays
+    merge_method = merged.method
+    fuses = merge_method is not None and merge_method.type == 'wbf'
+    decays_twice = (
+        view_method is not None
+        and merge_method is not None
+        and view_method.decays
+        and merge_method.decays
+    )
     if decays_twice or not (fuses or 'nms' in tta_cfg):
-        return ViewPlan(replace(own, suppression=None, voting=None, limits=Limits()), merged)
-    if own.suppression is not None and merged.suppression is not None and fuses:
-        before = _before_fusing(own.suppression, merged.suppression, 'nms' in tta_cfg)
-        own = replace(own, suppression=before, num_classes=merged.num_classes)
-    # A score that one view finds too low may still count towards the merged one.
-    each = replace(own, limits=replace(own.limits, conf_thr=Limits().conf_thr))
-    return ViewPlan(each, merged if 'voting' in tta_own else replace(merged, voting=None))
+        return ViewPlan(
+            replace(head_stages, suppression=None, voting=None, limits=Limits()), merged
+        )
+    if head_stages.suppression is not None and merged.suppression is not None and fuses:
+        suppression = _before_fusing(head_stages.suppression, merged.suppression, 'nms' in tta_cfg)
+        head_stages = replace(head_stages, suppression=suppression, num_classes=merged.num_classes)
+    # A score below conf_thr in one view can still contribute to the merged score.
+    per_view = replace(head_stages, limits=replace(head_stages.limits, conf_thr=Limits().conf_thr))
+    return ViewPlan(per_view, merged if 'voting' in tta_postproc else replace(merged, voting=None))
 
 
-def _before_fusing(own: Suppression, merge: Suppression, has_own_method: bool) -> Suppression:
+def _before_fusing(
+    suppression: Suppression, merge: Suppression, has_merge_method: bool
+) -> Suppression:
     """The head's suppression, as it runs on each view when WBF merges them."""
-    method = own.method
-    if method.type == 'wbf' and not has_own_method:  # the config's conf_type is for the merge
+    method = suppression.method
+    if method.type == 'wbf' and not has_merge_method:  # the config's conf_type is for the merge
         method = method._replace(params={**method.params, 'conf_type': None})
-    # WBF leaves the boxes of one view apart, so classes that it joins must compete there too.
+    # WBF never fuses boxes of one view, so per-view suppression needs the same class grouping.
     method = method._replace(class_agnostic=method.class_agnostic or merge.method.class_agnostic)
     return Suppression(
-        method, own.class_groups if merge.class_groups is None else merge.class_groups
+        method, suppression.class_groups if merge.class_groups is None else merge.class_groups
     )
 
 
-def _default_nms(test_cfg: Mapping[str, Any], own: Method | None, as_stock: bool) -> Any:
-    """WBF, as suppression keeps every view's false boxes and loses mAP from a few views on."""
-    if own is None:
+def _default_nms(test_cfg: Mapping[str, Any], method: Method | None, as_stock: bool) -> object:
+    """Default to WBF: NMS keeps every view's false positives, and loses mAP with more views."""
+    if method is None:
         return test_cfg.get('nms') if as_stock else dict(type='wbf')
-    is_mmcvs = own.type in ('nms', 'soft_nms')
+    is_stock_method = method.type in ('nms', 'soft_nms')
     # A method that is not built in may be for rotated boxes, which WBF cannot average.
-    if own.function is not None or own.type == 'wbf' or (as_stock and is_mmcvs):
+    if method.function is not None or method.type == 'wbf' or (as_stock and is_stock_method):
         return test_cfg['nms']
-    return dict(type='wbf', max_num=own.max_num)
+    return dict(type='wbf', max_num=method.max_num)

@@ -103,7 +103,7 @@ def test_every_option(name):
 
 @pytest.mark.one_stack
 @pytest.mark.parametrize('name', ['YOLOV3Head', 'PAAHead', 'SABLRetinaHead'])
-def test_the_heads_own_ways_to_count_nms_pre(name):
+def test_head_specific_nms_pre_scopes(name):
     cfg = dict(nms_pre=9, postproc=dict(topk_on='fused', threshold_on='fused'))
     assert_follows_its_inputs(zoo.build_twin(name, cfg, num_classes=4))
 

@@ -1,4 +1,4 @@
-"""The graph form of each stage against the slow reference that the kernels are held to."""
+"""The tensor form of each stage, compared with the slow reference implementation."""
 
 import numpy as np
 import pytest
@@ -61,14 +61,14 @@ later_stages = optional(
 
 
 def candidates(seed, count, on_a_grid):
-    """Small whole-number boxes make ties, copies, lines and inside-out boxes common."""
+    """Small whole-number boxes make ties, duplicates, and empty or inverted boxes common."""
     rng = np.random.default_rng(seed)
     boxes, scores, _ = clustered_boxes(count, seed)
     if on_a_grid:
         corners = rng.integers(-6, 6, (count, 2))
         boxes = np.concatenate((corners, corners + rng.integers(-1, 7, (count, 2))), 1)
         scores = rng.integers(1, 9, count) / 8
-    scores[0] = 1  # so that something leaves
+    scores[0] = 1  # so that something is kept
     return boxes.astype(np.float32), scores.astype(np.float32), rng.integers(CLASSES, size=count)
 
 
@@ -91,7 +91,7 @@ def assert_close(ours, theirs):
 @settings(max_examples=250)
 @given(seeds, st.sampled_from([1, 5, 40, 110]), st.booleans(), methods, groupings, st.data())
 def test_suppression_limits_and_voting(seed, count, on_a_grid, nms, grouping, data):
-    # Decayed scores that are equal on paper differ in their last bit, and then in their order.
+    # Mathematically equal decayed scores can differ in their last bit, and so in order.
     is_exact = nms['type'] == 'nms' or nms.get('method') == 'naive'
     found = candidates(seed, count, on_a_grid and is_exact)
     stages = stages_of(
@@ -154,7 +154,7 @@ def test_the_stages_that_the_reference_lacks_equal_the_kernels(seed, nms, groupi
     st.booleans(),
 )
 def test_selection(seed, activation, scope, cfg, postproc, inclusive):
-    """Few distinct values, so that the cut goes through ties. A head's own may be negative."""
+    """Few distinct values, so that top-k splits ties. Custom scores may be negative."""
     torch.manual_seed(seed)
     cls, factor = (torch.randint(-3, 4, (2, 2 * width, 3, 4)) * 0.37 for width in (CLASSES, 1))
     if scope == 'priors' and activation == 'none':

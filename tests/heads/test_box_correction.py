@@ -1,4 +1,4 @@
-"""``box_correction`` on every way from a head to its boxes. Each must know the image's border."""
+"""``box_correction`` on every code path, each of which must know the image's size."""
 
 import numpy as np
 import pytest
@@ -18,7 +18,7 @@ def boxes(rows, correction):
     return zoo.unpack(found).boxes.round(3).tolist()
 
 
-def test_each_class_moves_by_shares_of_its_own_boxes():
+def test_offsets_are_per_class_fractions_of_the_box_size():
     rows = [((10, 10, 30, 20), 0, 0.9, 1), ((50, 10, 60, 50), 1, 0.8, 1)]
     assert boxes(rows, (-0.1, 0.2, 0, 0.1)) == [[8, 12, 30, 21], [49, 18, 60, 54]]
     assert boxes(rows, dict(b=(0, 0, 0.5, 0))) == [[10, 10, 30, 20], [50, 10, 65, 50]]
@@ -82,6 +82,6 @@ def test_roi_heads(name):
     assert_corrected(found(**OPTIONS), found(), True)
 
 
-def test_an_rpn_has_no_use_for_it():
+def test_box_correction_is_rejected_on_an_rpn():
     with pytest.raises(OptionError, match='box_correction.*no meaning'):
         row_heads.build_rpn(True, **OPTIONS)

@@ -154,7 +154,7 @@ def test_non_finite_candidates_are_logged_once(row, caplog):
     assert caplog.text.count('non-finite') == 1
 
 
-def test_edits_between_calls_and_another_cfg_count():
+def test_config_edits_and_a_passed_cfg_take_effect():
     head = fcos(**own(max_per_class=[3, 3, 3]))
     assert len(scores(DISJOINT, head)) == 3
     head.test_cfg.postproc.max_per_class[0] = 2

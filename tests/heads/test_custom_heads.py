@@ -120,7 +120,7 @@ def test_a_head_that_selects_by_itself_gets_the_later_stages():
     'postproc',
     [dict(topk_on='fused'), dict(multi_label=False), dict(threshold_on='fused', fusion='sqrt')],
 )
-def test_and_refuses_the_options_of_the_selection(postproc):
+def test_a_head_that_selects_by_itself_rejects_selection_options(postproc):
     with pytest.raises(OptionError, match='cannot be applied.*postproc_decode'):
         scores([(A, 0, 0.8, 0.5)], own_selection(postproc=postproc))
 
@@ -228,7 +228,7 @@ def test_a_head_that_skips_the_plugin_cannot_drop_options():
         predict_features(head)
 
 
-def test_a_factor_that_only_a_prediction_shows():
+def test_a_factor_known_only_at_prediction_time():
     class IoUAware(RetinaHead, PostProcMixin):
         def forward_single(self, x):
             raise NotImplementedError

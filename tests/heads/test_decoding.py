@@ -1,4 +1,4 @@
-"""The kernels that decode boxes give what mmdet's own steps give."""
+"""The fast decoding paths match mmdet's tensor operations."""
 
 import numpy as np
 import pytest

@@ -30,7 +30,7 @@ EXTRA = {} if zoo.MMDET2 else dict(postproc=dict(extra_fields=['class_scores', '
 
 @pytest.fixture(autouse=True)
 def fallbacks():
-    """The kinds of device that have refused something. Only a test of that may leave one."""
+    """Device types with an unsupported operation. Only the fallback's test may add one."""
     fallback._warned.clear()
     yield fallback._warned
     assert not fallback._warned
@@ -114,7 +114,7 @@ def test_the_device_path_equals_the_host_path(name, test_cfg):
 @pytest.mark.usefixtures('_without_masks')
 def test_a_batch_takes_few_launches_and_one_copy_each_way(name, has_extra):
     own = small_job(name, 3, **(EXTRA if has_extra else {}))
-    calls = 3 if zoo.MMDET2 and 'RoI' in name else 1  # it asks a box head for one image at a time
+    calls = 3 if zoo.MMDET2 and 'RoI' in name else 1  # it calls the box head once per image
     # On the CPU, the last values of a tensor get another sigmoid than the rest.
     counts = counted(own, tolerance=1e-6 * ('RoI' in name or has_extra))
     if 'Seesaw' in name:  # mmdet's activation indexes with two lists
@@ -210,7 +210,7 @@ def test_a_scene_without_candidates_gives_empty_fields():
     assert counts.waits == 1
 
 
-def test_scores_that_a_device_rounds_its_own_way_change_nothing():
+def test_device_specific_rounding_of_scores_changes_nothing():
     def rounds_down(name, given, made):
         if name == 'sigmoid':
             made[0].view(torch.int32).sub_(given[0].view(torch.int32) % 3)
@@ -219,8 +219,8 @@ def test_scores_that_a_device_rounds_its_own_way_change_nothing():
     torch.manual_seed(0)
     for level in own.logits:
         level.fill_(-9)
-    own.logits[0][:, 0].uniform_(0.1, 0.9)[:, :6, :10].normal_(1, 1e-6)  # round the cut
-    own.logits[2][:, 1, :4, :10].normal_(0, 1e-7)  # round the threshold
+    own.logits[0][:, 0].uniform_(0.1, 0.9)[:, :6, :10].normal_(1, 1e-6)  # around the cut
+    own.logits[2][:, 1, :4, :10].normal_(0, 1e-7)  # around the threshold
     assert 'sigmoid' in counted(own, rounds_down).launches
 
 

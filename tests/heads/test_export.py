@@ -69,7 +69,7 @@ def test_a_trace_carries_the_options(test_cfg):
     assert_a_trace_follows_new_inputs(fcos(**test_cfg))
 
 
-def test_what_has_no_graph_form_cannot_be_traced():
+def test_options_without_a_tensor_form_cannot_be_traced():
     with pytest.raises(OptionError, match=r'cannot be traced or exported with nms\.type.*wbf'):
         torch.jit.trace(Wrapped(fcos(**WBF)), random_outputs(0))
 
@@ -121,7 +121,7 @@ def test_what_a_class_declares_is_not_lost_in_a_trace(name):
     assert_a_trace_follows_new_inputs(declaring(name))
 
 
-def test_a_profiler_round_the_stock_method_changes_nothing(monkeypatch):
+def test_a_profiler_around_the_stock_method_changes_nothing(monkeypatch):
     original = getattr(BaseDenseHead, BATCH_HOOK)
     expected = results(declaring('postproc_decode'), scene(fcos()))
     monkeypatch.setattr(BaseDenseHead, BATCH_HOOK, lambda *a, **k: original(*a, **k))

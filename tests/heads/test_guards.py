@@ -30,7 +30,7 @@ def test_postproc_on_a_stock_head_names_the_twin(name):
         zoo.build(name, test_cfg=dict(postproc=dict(max_per_class=1)))
 
 
-def test_also_when_it_is_added_later():
+def test_postproc_added_later_to_a_stock_head_is_rejected():
     head = fcos('FCOSHead')
     head.test_cfg.postproc = dict(max_per_class=1)
     with pytest.raises(OptionError, match="'PostProcFCOSHead'"):
@@ -38,7 +38,7 @@ def test_also_when_it_is_added_later():
 
 
 @pytest.mark.parametrize('name', zoo.HEADS)
-def test_and_when_a_call_brings_it(name):
+def test_postproc_passed_to_a_stock_hook_is_rejected(name):
     head = zoo.build(name)
     cfg = zoo.ConfigDict(head.test_cfg, postproc=dict(max_per_class=1))
     with pytest.raises(OptionError, match=f"'PostProc{name}'"):

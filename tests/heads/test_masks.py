@@ -1,4 +1,4 @@
-"""RTMDet-Ins's masks hold stock's pixels, except where rounding decides at the threshold."""
+"""RTMDet-Ins's masks equal stock's, except for rounding at the threshold."""
 
 import functools
 import types

@@ -180,7 +180,7 @@ def test_the_rpn_gives_stocks_proposals(changes, rescale):
     assert_same(ours, theirs)
 
 
-def test_the_rpn_takes_the_options_that_know_no_classes():
+def test_the_rpn_accepts_class_independent_options():
     usual = proposed(row_heads.build_rpn(True))
     ours = proposed(row_heads.build_rpn(True, postproc=dict(conf_thr=0.01)))
     assert_identical(ours, [zoo.Result(*(f[r.scores >= 0.01] for f in r)) for r in usual])

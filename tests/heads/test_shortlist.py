@@ -32,7 +32,9 @@ OPTIONS = dict(
     st.sampled_from([-1, 6]),
     st.booleans(),
 )
-def test_it_equals_the_whole_selection(seed, nms, postproc, max_per_img, min_bbox_size, tied):
+def test_the_shortlist_equals_the_full_selection(
+    seed, nms, postproc, max_per_img, min_bbox_size, tied
+):
     cfg = dict(nms=nms, nms_pre=-1, max_per_img=max_per_img, min_bbox_size=min_bbox_size)
     head = fcos(postproc=dict(postproc, fusion='power', exponents=(2, 0)), **cfg)
     head.prior_generator.strides = [(8, 8), (16, 16)]

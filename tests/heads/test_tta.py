@@ -162,9 +162,12 @@ def test_flipped_views_land_on_the_objects(steps, flip, keys):
 @torch.no_grad()
 @pytest.mark.parametrize(
     'lost, message',
-    [(['homography_matrix'], 'in which order'), (['homography_matrix', 'flip'], 'was flipped')],
+    [
+        (['homography_matrix'], 'does not record the order'),
+        (['homography_matrix', 'flip'], 'was flipped'),
+    ],
 )
-def test_a_view_that_does_not_say_how_it_was_flipped_is_refused(lost, message):
+def test_a_view_without_flip_metadata_is_refused(lost, message):
     _, detector = toy_model()
     data, _ = views('resize pad flip')
     for key in lost:

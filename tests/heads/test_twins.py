@@ -169,7 +169,7 @@ def test_other_float_types_and_channels_last(name, dtype):
 
 
 @every_head
-def test_non_finite_values_never_leave(name):
+def test_non_finite_values_are_never_kept(name):
     torch.manual_seed(0)
     outputs = mapped(lambda t: t.masked_fill(torch.rand(t.shape) < 0.002, np.nan), pair(name)[2])
     for result in with_cfg(name, outputs):
@@ -332,7 +332,7 @@ def test_each_coder_reads_clip_border_in_its_own_way(name, clip_border):
     assert_same(results(twin, outputs), results(stock, outputs))
 
 
-def test_the_comparison_accepts_no_nan_of_ours():
+def test_the_comparison_rejects_nan_in_the_plugins_results():
     theirs = zoo.Result(np.float32([[0, 0, 9, 9]]), np.float32([0.5]), np.array([0]))
     lost = theirs._replace(boxes=np.full((1, 4), np.nan, np.float32))
     assert zoo.mismatch(theirs, theirs) is None

@@ -1,6 +1,6 @@
-"""Priors on a regular grid, and the box codings of the served heads.
+"""Kernels for grid priors and box decoding.
 
-The arithmetic is float32 in mmdet's order, so that the boxes round as its own do.
+The arithmetic is float32 and in mmdet's order of operations, so that the rounding matches.
 """
 
 from __future__ import annotations
@@ -16,15 +16,15 @@ _LN2 = math.log(2)
 
 
 @kernel
-def grid_priors(places: np.ndarray, origins: np.ndarray, levels: np.ndarray) -> np.ndarray:
-    """The prior at each (level, prior index): one of the first cell's, shifted to its own cell.
+def grid_priors(indices: np.ndarray, origins: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    """Compute the prior at each (level, prior index) by shifting a base prior to its cell.
 
-    Each row of ``levels`` holds the level's first row in ``origins``, its number of rows there,
-    the map's width, and the x and y strides.
+    Each row of ``levels`` holds the level's first row in ``origins``, its number of rows there, the
+    map's width, and the x and y strides.
     """
-    priors = np.empty((len(places), origins.shape[1]), np.float32)
-    for i in range(len(places)):
-        level, prior = np.uint64(places[i, 0]), np.uint64(places[i, 1])
+    priors = np.empty((len(indices), origins.shape[1]), np.float32)
+    for i in range(len(indices)):
+        level, prior = np.uint64(indices[i, 0]), np.uint64(indices[i, 1])
         anchors, width = np.uint64(levels[level, 1]), np.uint64(levels[level, 2])
         cell = prior // anchors if anchors > 1 else prior
         origin, row = np.uint64(levels[level, 0]) + prior - cell * anchors, cell // width
@@ -38,18 +38,18 @@ def grid_priors(places: np.ndarray, origins: np.ndarray, levels: np.ndarray) -> 
 
 @leaf
 def _clamp(value: float, low: float, high: float) -> float:
-    """A NaN stays one, so that its box is dropped later."""
+    """Clamp a value. NaN propagates, so that its box is dropped later."""
     value = low if value < low else value
     return high if value > high else value
 
 
 @kernel
-def boxes_from_distances(points: np.ndarray, distances: np.ndarray, frame: tuple) -> np.ndarray:
-    """``frame`` clips the boxes: the lowest coordinate, the highest x and the highest y."""
-    boxes, low = np.empty((len(points), 4), np.float32), np.float32(frame[0])
+def boxes_from_distances(points: np.ndarray, distances: np.ndarray, bounds: tuple) -> np.ndarray:
+    """Decode distances to the four sides. ``bounds`` is (min coordinate, max x, max y)."""
+    boxes, low = np.empty((len(points), 4), np.float32), np.float32(bounds[0])
     for i in range(len(points)):
         for axis in range(2):
-            high = np.float32(frame[1 + axis])
+            high = np.float32(bounds[1 + axis])
             boxes[i, axis] = _clamp(points[i, axis] - distances[i, axis], low, high)
             boxes[i, axis + 2] = _clamp(points[i, axis] + distances[i, axis + 2], low, high)
     return boxes
@@ -57,33 +57,31 @@ def boxes_from_distances(points: np.ndarray, distances: np.ndarray, frame: tuple
 
 @kernel
 def boxes_from_deltas(
-    anchors: np.ndarray, deltas: np.ndarray, frame: tuple, means: tuple, stds: tuple, limits: tuple
+    anchors: np.ndarray, deltas: np.ndarray, bounds: tuple, means: tuple, stds: tuple, limits: tuple
 ) -> np.ndarray:
-    """``limits`` holds the largest shift of a centre, and the range of a side's log scale."""
-    boxes, low, half = (
-        np.empty((len(anchors), 4), np.float32),
-        np.float32(frame[0]),
-        np.float32(0.5),
-    )
-    reach, shrink, grow = np.float32(limits[0]), np.float32(limits[1]), np.float32(limits[2])
+    """Decode (dx, dy, dw, dh). ``limits`` is (max centre shift, min and max log scale)."""
+    boxes = np.empty((len(anchors), 4), np.float32)
+    low, half = np.float32(bounds[0]), np.float32(0.5)
+    max_shift = np.float32(limits[0])
+    min_scale, max_scale = np.float32(limits[1]), np.float32(limits[2])
     for i in range(len(anchors)):
         for axis in range(2):
             shift = deltas[i, axis] * np.float32(stds[axis]) + np.float32(means[axis])
             scale = deltas[i, axis + 2] * np.float32(stds[axis + 2]) + np.float32(means[axis + 2])
             side = anchors[i, axis + 2] - anchors[i, axis]
             centre = (anchors[i, axis] + anchors[i, axis + 2]) * half
-            centre += _clamp(side * shift, -reach, reach)
-            side *= np.exp(_clamp(scale, shrink, grow))
-            high = np.float32(frame[1 + axis])
+            centre += _clamp(side * shift, -max_shift, max_shift)
+            side *= np.exp(_clamp(scale, min_scale, max_scale))
+            high = np.float32(bounds[1 + axis])
             boxes[i, axis] = _clamp(centre - side * half, low, high)
             boxes[i, axis + 2] = _clamp(centre + side * half, low, high)
     return boxes
 
 
 @kernel
-def scaled_boxes(boxes: np.ndarray, by_x: float, by_y: float) -> np.ndarray:
-    """NumPy takes ten times as long over rows as short as these."""
-    scaled, x, y = np.empty((len(boxes), 4), np.float32), np.float32(by_x), np.float32(by_y)
+def scaled_boxes(boxes: np.ndarray, scale_x: float, scale_y: float) -> np.ndarray:
+    """Scale (n, 4) boxes. NumPy's broadcasting is ten times slower on such short rows."""
+    scaled, x, y = np.empty((len(boxes), 4), np.float32), np.float32(scale_x), np.float32(scale_y)
     for i in range(len(boxes)):
         scaled[i, 0], scaled[i, 1] = boxes[i, 0] * x, boxes[i, 1] * y
         scaled[i, 2], scaled[i, 3] = boxes[i, 2] * x, boxes[i, 3] * y
@@ -92,32 +90,32 @@ def scaled_boxes(boxes: np.ndarray, by_x: float, by_y: float) -> np.ndarray:
 
 @leaf
 def _exp(value: float) -> float:
-    """To float32's precision, from -80 to 0. Unlike the library's, it runs on whole vectors."""
+    """``exp`` on [-80, 0] to float32 precision. Unlike the library's, it vectorizes."""
     bounded = value if value > np.float32(-80) else np.float32(-80)
-    twos = np.rint(bounded * np.float32(1 / _LN2))
+    exponent = np.rint(bounded * np.float32(1 / _LN2))
     # The first part of ln 2 has so few bits that its product is exact.
-    rest = bounded - twos * np.float32(355 / 512) - twos * np.float32(_LN2 - 355 / 512)
+    remainder = bounded - exponent * np.float32(355 / 512) - exponent * np.float32(_LN2 - 355 / 512)
     series = np.float32(1 / 720)
     for factorial in (120, 24, 6, 2, 1, 1):
-        series = series * rest + np.float32(1 / factorial)
-    return series * power_of_two(np.int32(twos)) if value == value else value
+        series = series * remainder + np.float32(1 / factorial)
+    return series * power_of_two(np.int32(exponent)) if value == value else value
 
 
 @leaf
 def _mean_bins(logits: np.ndarray, scratch: np.ndarray, means: np.ndarray) -> None:
-    """Each row's mean index under its softmax. Turned on their side, many rows share a vector."""
+    """Compute each row's expected index under its softmax, transposed to vectorize over rows."""
     rows, bins = logits.shape
-    tops, totals = scratch[bins], scratch[bins + 1]
+    maxima, totals = scratch[bins], scratch[bins + 1]
     for row in range(rows):
-        tops[row], totals[row], means[row] = -np.inf, 0, 0
+        maxima[row], totals[row], means[row] = -np.inf, 0, 0
     for index in range(bins):
         for row in range(rows):
             scratch[index, row] = logits[row, index]
         for row in range(rows):
-            tops[row] = max(tops[row], scratch[index, row])
+            maxima[row] = max(maxima[row], scratch[index, row])
     for index in range(bins):
         for row in range(rows):
-            weight = _exp(scratch[index, row] - tops[row])
+            weight = _exp(scratch[index, row] - maxima[row])
             totals[row] += weight
             means[row] += weight * np.float32(index)
     for row in range(rows):
@@ -128,13 +126,11 @@ def _mean_bins(logits: np.ndarray, scratch: np.ndarray, means: np.ndarray) -> No
 def centres_and_distances(
     anchors: np.ndarray, logits: np.ndarray, strides: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """GFL's. ``logits`` has four rows for each anchor: the bins of each side, a stride apart."""
+    """Decode GFL. ``logits`` has four rows per anchor, one per side, with bins a stride apart."""
     count, step = len(anchors), 256
     centres, distances = np.empty((count, 2), np.float32), np.empty((count, 4), np.float32)
-    means, scratch = (
-        np.empty(4 * count, np.float32),
-        np.empty((logits.shape[1] + 2, step), np.float32),
-    )
+    means = np.empty(4 * count, np.float32)
+    scratch = np.empty((logits.shape[1] + 2, step), np.float32)
     for start in range(0, 4 * count, step):
         _mean_bins(logits[start : start + step], scratch, means[start : start + step])
     for i in range(count):

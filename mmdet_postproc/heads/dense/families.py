@@ -1,10 +1,10 @@
-"""Every dense head of mmdet's, by family. ``Family`` and ``Dense`` say what can be declared."""
+"""The families of mmdet's dense heads. See ``Family`` and ``Dense`` for the attributes."""
 
 # ruff: noqa: RUF012  (the base classes declare these as class variables)
 
 from __future__ import annotations
 
-from typing import Any, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -15,11 +15,14 @@ from ...core.select import Field, Outputs, Rows, Selected
 from ...stack import MMDET2
 from ..calls import SETTINGS, Call, Parameters
 from ..coders import boxes_from_cells, decode_boxes, decode_buckets, from_bins
-from ..family import Picks
+from ..family import Picks, Priors
 from ..hooks import BATCH, FINISH, FINISH_MASKS, HOOKS, IMAGE
 from .base import Dense, signatures
 from .masks import with_masks
-from .priors import Regular, points_and_strides, priors_for
+from .priors import RegularPriors, points_and_strides, priors_for
+
+if TYPE_CHECKING:
+    from mmengine.structures import InstanceData
 
 
 def _by_level(values: Sequence[float], picks: Picks) -> Tensor:
@@ -65,7 +68,7 @@ class GFL(WithoutFactor):
     replaces = [IMAGE]
     fixed_activation = 'sigmoid'
 
-    def decode(self, picks: Picks) -> Any:
+    def decode(self, picks: Picks) -> Tensor:
         centres, distances = from_bins(self.head, picks)
         return decode_boxes(self.head.bbox_coder, centres, distances, picks.img_shape)
 
@@ -75,7 +78,7 @@ class TOOD(WithoutFactor):
     replaces = [IMAGE]
     fixed_activation = 'none'
 
-    def decode(self, picks: Picks) -> Any:
+    def decode(self, picks: Picks) -> Tensor:
         return picks.preds * picks.strides[:, :1]
 
 
@@ -84,7 +87,7 @@ class Fovea(WithoutFactor):
     replaces = [IMAGE]
     fixed_activation = 'sigmoid'
 
-    def decode(self, picks: Picks) -> Any:
+    def decode(self, picks: Picks) -> Tensor:
         edges = _by_level(self.head.base_edge_list, picks)
         return self.head._bbox_decode(picks.priors, picks.preds, edges, picks.img_shape)
 
@@ -93,7 +96,7 @@ class RepPoints(WithoutFactor):
     heads = ['reppoints_head.RepPointsHead']
     replaces = [IMAGE]
 
-    def decode(self, picks: Picks) -> Any:
+    def decode(self, picks: Picks) -> Tensor:
         strides = picks.strides[:, :1]
         return self.head._bbox_decode(picks.priors, picks.preds, strides, picks.img_shape)
 
@@ -113,8 +116,10 @@ class PAA(WithFactor):
         unlimited_at_zero=('nms_pre', 'max_per_img'),
     )
 
-    def live_traits(self) -> dict[str, Any]:
-        return dict(super().live_traits(), voting='paa' if self.head.with_score_voting else None)
+    def instance_traits(self) -> dict[str, Any]:
+        return dict(
+            super().instance_traits(), voting='paa' if self.head.with_score_voting else None
+        )
 
 
 class YOLOX(WithFactor):
@@ -128,11 +133,13 @@ class YOLOX(WithFactor):
         has_factor=True, multi_label=False, threshold_on='fused', topk_on='fused', inclusive=True
     )
 
-    def decode(self, picks: Picks) -> Any:
+    def decode(self, picks: Picks) -> Tensor:
         return self.head._bbox_decode(torch.cat((picks.priors, picks.strides), 1), picks.preds)
 
-    def decode_arrays(self, selected: Selected, priors: Any, img_shape: Any) -> Any:
-        if type(self).decode is not YOLOX.decode or not isinstance(priors, Regular):
+    def decode_arrays(
+        self, selected: Selected, priors: Priors, img_shape: Sequence[int]
+    ) -> np.ndarray | None:
+        if type(self).decode is not YOLOX.decode or not isinstance(priors, RegularPriors):
             return None
         strides = priors.strides.take(selected.levels, 0)
         return boxes_from_cells(self.head, priors.array_at(selected), strides, selected.preds)
@@ -146,7 +153,7 @@ class YOLOV3(WithFactor):
     traits = dict(has_factor=True, factor_thr_key='conf_thr', topk_scope='image')
     if MMDET2:
         # The stock head never reads nms_pre, although its configs set it. Ranking each level by the
-        # final score applies the limit and still leaves the stock head's best detections.
+        # final score applies the limit and still keeps the stock head's best detections.
         traits.update(topk_on='fused', topk_scope='level', unlimited_at_zero=('max_per_img',))
 
     def outputs(self, *outputs: Any) -> Outputs:
@@ -160,17 +167,17 @@ class YOLOV3(WithFactor):
     def loop_outputs(self, outputs: list[Any]) -> list[Any]:
         return self.outputs(*outputs).separate_maps()
 
-    def decode(self, picks: Picks) -> Any:
+    def decode(self, picks: Picks) -> Tensor:
         preds = torch.cat((picks.preds[:, :2].sigmoid(), picks.preds[:, 2:]), 1)
         strides = _by_level(self.head.featmap_strides, picks)[:, None]
         return self.head.bbox_coder.decode(picks.priors, preds, strides)
 
 
-class SABL(WithFactor):
+class SABLRetina(WithFactor):
     heads = ['sabl_retina_head.SABLRetinaHead']
     decodes_factor = True
     replaces = [BATCH, IMAGE]
-    has_own_loop = True
+    needs_stock_loop = True
     parameters = signatures(
         'cls_scores bbox_preds',
         'cls_scores bbox_cls_preds bbox_reg_preds',
@@ -182,14 +189,19 @@ class SABL(WithFactor):
         pairs = outputs[1] if len(outputs) == 2 else zip(*outputs[1:])
         return super().outputs(outputs[0], [torch.cat(tuple(pair), 1) for pair in pairs], None)
 
-    def priors(self, call: Call, outputs: Outputs) -> Sequence[Any]:
-        given = [call.priors] * len(call.metas)
+    def priors(self, call: Call, outputs: Outputs) -> Sequence[Priors]:
+        anchors_by_image = [call.priors] * len(call.metas)
         if call.priors is None and self.head.get_anchors != self.head.postproc_stock().get_anchors:
             sizes = [level.shape[-2:] for level in outputs.cls.levels]
-            given = self.head.get_anchors(sizes, call.metas, device=outputs.cls.levels[0].device)
-        return [priors_for(self.head.square_anchor_generator, outputs, own) for own in given]
+            anchors_by_image = self.head.get_anchors(
+                sizes, call.metas, device=outputs.cls.levels[0].device
+            )
+        return [
+            priors_for(self.head.square_anchor_generator, outputs, anchors)
+            for anchors in anchors_by_image
+        ]
 
-    def decode(self, picks: Picks) -> Any:
+    def decode(self, picks: Picks) -> tuple[Tensor, Tensor]:
         return decode_buckets(self.head.bbox_coder, picks.priors, picks.preds, picks.img_shape)
 
 
@@ -197,7 +209,7 @@ class CondInst(WithFactor):
     heads = ['condinst_head.CondInstBboxHead', 'boxinst_head.BoxInstBboxHead']
     carries_fields = True
     replaces = [BATCH, IMAGE]
-    has_own_loop = True
+    needs_stock_loop = True
     parameters = signatures(
         'cls_scores bbox_preds score_factors param_preds',
         'cls_score_list bbox_pred_list score_factor_list param_pred_list',
@@ -219,8 +231,8 @@ class RTMDetIns(WithoutFactor):
     heads = ['rtmdet_ins_head.RTMDetInsHead', 'rtmdet_ins_head.RTMDetInsSepBNHead']
     carries_fields = True
     replaces = [BATCH, IMAGE]
-    has_own_loop = True
-    finishers = [FINISH_MASKS, FINISH]
+    needs_stock_loop = True
+    finish_hooks = [FINISH_MASKS, FINISH]
     parameters = {
         **signatures(
             'cls_scores bbox_preds kernel_preds mask_feat score_factors',
@@ -233,9 +245,11 @@ class RTMDetIns(WithoutFactor):
         cls, preds, _, _, factors = outputs
         return super().outputs(cls, preds, factors)
 
-    def priors(self, call: Call, outputs: Outputs) -> Sequence[Any]:
+    def priors(self, call: Call, outputs: Outputs) -> Sequence[Priors]:
         if not call.with_nms:
-            raise ValueError('RTMDet-Ins needs with_nms=True: it would draw every candidate')
+            raise ValueError(
+                'RTMDet-Ins needs with_nms=True: otherwise every candidate gets a mask'
+            )
         points = call.priors and [with_strides[:, :2] for with_strides in call.priors]
         return super().priors(call._replace(priors=points), outputs)
 
@@ -245,25 +259,25 @@ class RTMDetIns(WithoutFactor):
         points = points_and_strides(self.head.prior_generator, outputs, selected)
         return dict(priors=points, kernels=Rows(Field(call.outputs[2]), selected))
 
-    def completed(self, results: Any, call: Call, image: int) -> Any:
+    def completed(self, results: InstanceData, call: Call, image: int) -> InstanceData:
         features, meta = call.outputs[3][image], call.metas[image]
         return with_masks(self.head, results, features, call.cfg, call.rescale, meta)
 
-    def finisher_arguments(self, call: Call, image: int) -> dict[str, Any]:
+    def finish_hook_kwargs(self, call: Call, image: int) -> dict[str, Tensor]:
         return dict(mask_feat=call.outputs[3][image])
 
-    def _bbox_mask_post_process(self, mask_feat: Tensor, **named: Any) -> Any:
+    def _bbox_mask_post_process(self, mask_feat: Tensor, **named: Any) -> InstanceData:
         kept, rescale = self.head._bbox_post_process(**named), named.get('rescale', False)
         return with_masks(self.head, kept, mask_feat, named['cfg'], rescale, named.get('img_meta'))
 
 
 class RPN(WithoutFactor):
-    """Its one class is suppressed level by level."""
+    """The region proposal network, which has one class and suppresses each level separately."""
 
     heads = ['rpn_head.RPNHead']
     replaces = [IMAGE, FINISH]
-    bypasses = [FINISH]  # it takes other arguments than any other head's
-    finishers = []
+    bypasses = [FINISH]  # its signature differs from the other heads'
+    finish_hooks = []
     parameters = signatures(priors_and_meta=f'mlvl_{"anchors" if MMDET2 else "priors"} img_meta')
     del parameters[FINISH]
     unread_keys = ['score_thr']
@@ -287,24 +301,26 @@ class RPN(WithoutFactor):
     def reported(self, kept: Instances) -> Instances:
         return kept if MMDET2 else kept.replace(labels=np.zeros_like(kept.labels))
 
-    def completed(self, results: Any, call: Call, image: int) -> Any:
+    def completed(
+        self, results: InstanceData | tuple, call: Call, image: int
+    ) -> InstanceData | Tensor:
         return results[0] if MMDET2 and call.with_nms else results
 
 
-_STAGES = 'it refines its anchors in stages of its own'
-_MASKS = 'it predicts masks, not boxes'
+_MULTI_STAGE = 'it refines its anchors in several stages'
+_PREDICTS_MASKS = 'it predicts masks, not boxes'
 
 
 class Refused(Dense):
     refused = {
-        'cascade_rpn_head.CascadeRPNHead': _STAGES,
-        'cascade_rpn_head.StageCascadeRPNHead': _STAGES,
-        'embedding_rpn_head.EmbeddingRPNHead': 'it learns its proposals, and chooses none',
-        'maskformer_head.MaskFormerHead': _MASKS,
-        'base_mask_head.BaseMaskHead': _MASKS,
-        'solo_head.SOLOHead': _MASKS,
-        'yolact_head.YOLACTProtonet': _MASKS,
-        'yolact_head.YOLACTSegmHead': _MASKS,
+        'cascade_rpn_head.CascadeRPNHead': _MULTI_STAGE,
+        'cascade_rpn_head.StageCascadeRPNHead': _MULTI_STAGE,
+        'embedding_rpn_head.EmbeddingRPNHead': 'it learns its proposals, and has no selection step',
+        'maskformer_head.MaskFormerHead': _PREDICTS_MASKS,
+        'base_mask_head.BaseMaskHead': _PREDICTS_MASKS,
+        'solo_head.SOLOHead': _PREDICTS_MASKS,
+        'yolact_head.YOLACTProtonet': _PREDICTS_MASKS,
+        'yolact_head.YOLACTSegmHead': _PREDICTS_MASKS,
         'yolact_head.YOLACTHead': 'it suppresses with Fast NMS, over mask coefficients',
         'guided_anchor_head.GuidedAnchorHead': 'it predicts its own anchors and masks them',
         'centernet_head.CenterNetHead': 'it takes peaks of a heat map in place of suppression',

@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Sequence
 
 from mmdet.models.dense_heads.base_dense_head import BaseDenseHead
+from torch import Tensor
 
 from ...stack import MMDET2
-from ..bases import Mixing
+from ..bases import MixinMeta
+from ..calls import Meta
 from ..declarations import Declarations
 from ..dispatch import plugin_method
 from ..head_options import HeadOptions
 from ..hooks import FINISH, FINISH_MASKS
-from . import families  # noqa: F401  (defining them declares them)
+from . import families  # noqa: F401  (importing registers the families)
 from .base import Dense
 
 if MMDET2:
     from ...views.mmdet2 import merge_dense_views
 
 
-class PostProcMixin(BaseDenseHead, Declarations, metaclass=Mixing):
-    """Takes over a dense head's post-processing. List it among the bases, in any position.
+class PostProcMixin(BaseDenseHead, Declarations, metaclass=MixinMeta):
+    """Replaces a dense head's post-processing. List it among the bases, in any position.
 
-    ``test_cfg`` configures it. Override ``postproc_decode`` for a box coding of your own.
+    It takes no constructor arguments: ``test_cfg`` configures it. Override ``postproc_decode`` for
+    a custom box coding. See ``Declarations`` for that method and the class attributes.
     """
 
     postproc_kind = Dense
@@ -34,10 +37,20 @@ class PostProcMixin(BaseDenseHead, Declarations, metaclass=Mixing):
         _get_bboxes_single = plugin_method('_get_bboxes_single')
         onnx_export = plugin_method('onnx_export')
 
-        def aug_test(self, feats: Any, img_metas: Any, rescale: bool = False) -> list[tuple]:
+        def aug_test(
+            self,
+            feats: Sequence[Sequence[Tensor]],
+            img_metas: Sequence[Sequence[Meta]],
+            rescale: bool = False,
+        ) -> list[tuple]:
             return self.aug_test_bboxes(feats, img_metas, rescale=rescale)
 
-        def aug_test_bboxes(self, feats: Any, img_metas: Any, rescale: bool = False) -> list[tuple]:
+        def aug_test_bboxes(
+            self,
+            feats: Sequence[Sequence[Tensor]],
+            img_metas: Sequence[Sequence[Meta]],
+            rescale: bool = False,
+        ) -> list[tuple]:
             return merge_dense_views(HeadOptions(self), feats, img_metas, rescale)
 
     else:

@@ -3,35 +3,36 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any
 
 import torch
 from mmdet.models.dense_heads import detr_head
+from torch import nn
 
 from ...stack import MMDET2
-from ..bases import Mixing
+from ..bases import MixinMeta
 from ..declarations import Declarations
 from ..dispatch import plugin_method
 from ..family import stock_bases
 from .families import Query
 
 
-def _is_plain_detr(head: Any) -> bool:
+def _is_plain_detr(head: nn.Module) -> bool:
     return next(iter(stock_bases(type(head).__mro__)), None) is detr_head.DETRHead
 
 
-class PostProcQueryMixin(Declarations, metaclass=Mixing):
-    """Takes over a query head's post-processing. List it among the bases, in any position.
+class PostProcQueryMixin(Declarations, metaclass=MixinMeta):
+    """Replaces a query head's post-processing. List it among the bases, in any position.
 
-    ``test_cfg`` configures it. Override ``postproc_decode`` for a box coding of your own.
+    It adds no constructor arguments: ``test_cfg`` configures it. Override ``postproc_decode`` for a
+    custom box coding. See ``Declarations`` for that method and the class attributes.
     """
 
     postproc_kind = Query
 
-    # ``DETRHead`` does the next two things only for objects of exactly its own class.
+    # ``DETRHead`` skips the next two steps for its subclasses, so they are repeated here.
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        """Weigh the background class in the loss."""
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        """Weight the background class in the loss."""
         if not _is_plain_detr(self):
             super().__init__(*args, **kwargs)
             return
@@ -45,7 +46,7 @@ class PostProcQueryMixin(Declarations, metaclass=Mixing):
         super().__init__(*call.args, **call.kwargs)
         self.bg_cls_weight = background or 0
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(self, *args: object, **kwargs: object) -> None:
         """On mmdet 2, rename the keys of its early checkpoints."""
         if not (MMDET2 and _is_plain_detr(self)):
             self.postproc_stock()._load_from_state_dict(*args, **kwargs)

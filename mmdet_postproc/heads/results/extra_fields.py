@@ -4,20 +4,26 @@ from __future__ import annotations
 
 import functools
 from pathlib import Path
-from typing import Any, Sequence
+from typing import TYPE_CHECKING, Sequence
 
 import mmengine
+import numpy as np
 from mmengine.structures import InstanceData
 
 from ...core.options import EXTRA_FIELDS
 from ...core.select import Outputs, Rows, Selected
 
+if TYPE_CHECKING:
+    from mmdet.structures import DetDataSample
 
-def extra_fields(names: Sequence[str], outputs: Outputs, selected: Selected) -> dict[str, Any]:
-    """For ``deliver``."""
-    fields: dict[str, Any] = {}
+
+def extra_fields(
+    names: Sequence[str], outputs: Outputs, selected: Selected
+) -> dict[str, np.ndarray | Rows]:
+    """Return the requested per-detection fields, in the form that ``deliver`` takes."""
+    fields: dict[str, np.ndarray | Rows] = {}
     for name in names:
-        _teach_inferencer()
+        _patch_inferencer()
         if name == 'class_scores':
             fields[name] = Rows(outputs.cls, selected, activate=True)
         else:
@@ -26,9 +32,9 @@ def extra_fields(names: Sequence[str], outputs: Outputs, selected: Selected) -> 
 
 
 def add_empty_fields(results: InstanceData, names: Sequence[str], classes: int) -> None:
-    """For the result that mmdet makes by itself when an RoI head gets no proposals."""
+    """Add the fields to the empty result that mmdet returns when there are no proposals."""
     for name in names:
-        _teach_inferencer()
+        _patch_inferencer()
         is_scores = name == 'class_scores'
         results[name] = (
             results.scores.new_zeros(0, classes) if is_scores else results.labels.clone()
@@ -36,21 +42,23 @@ def add_empty_fields(results: InstanceData, names: Sequence[str], classes: int) 
 
 
 @functools.lru_cache(maxsize=None)
-def _teach_inferencer() -> None:
-    """``DetInferencer`` copies a fixed list of fields into its dicts and json files: add ours."""
+def _patch_inferencer() -> None:
+    """Add the extra fields to ``DetInferencer``'s dicts and JSON files, which omit unknown ones."""
     from mmdet.apis import DetInferencer
 
     stock = DetInferencer.pred2dict
 
     @functools.wraps(stock)
-    def pred2dict(self: Any, data_sample: Any, pred_out_dir: str = '') -> dict[str, Any]:
-        unnamed = str(self.num_predicted_imgs)
+    def pred2dict(
+        self: DetInferencer, data_sample: DetDataSample, pred_out_dir: str = ''
+    ) -> dict[str, object]:
+        default_stem = str(self.num_predicted_imgs)
         result = stock(self, data_sample, pred_out_dir)
-        found = data_sample.get('pred_instances', {})
-        extra = {name: found[name].tolist() for name in EXTRA_FIELDS if name in found}
+        instances = data_sample.get('pred_instances', {})
+        extra = {name: instances[name].tolist() for name in EXTRA_FIELDS if name in instances}
         result.update(extra)
         if extra and pred_out_dir:
-            stem = Path(data_sample.img_path).stem if 'img_path' in data_sample else unnamed
+            stem = Path(data_sample.img_path).stem if 'img_path' in data_sample else default_stem
             mmengine.dump(result, f'{pred_out_dir}/preds/{stem}.json')
         return result
 

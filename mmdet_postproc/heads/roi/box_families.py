@@ -1,4 +1,4 @@
-"""Every box head of mmdet's, by family. ``Family`` says what can be declared."""
+"""The families of mmdet's box heads. See ``Family`` for the attributes."""
 
 # ruff: noqa: RUF012  (the base class declares these as class variables)
 
@@ -14,15 +14,15 @@ from ...core.select import CPU, Outputs, Selected
 from ...stack import MMDET2
 from ..calls import Call, Parameters
 from ..coders import decode_boxes, decode_buckets
-from ..family import Family, Picks
+from ..family import Activation, Family, Picks, Priors
 from ..hooks import BATCH, IMAGE, METAS
 from ..rows import ABSENT, TOP_K_ONLY, Indices, as_field
 
-_ONE_IMAGE = ('cls_score', 'bbox_pred')
+_IMAGE_OUTPUTS = ('cls_score', 'bbox_pred')
 
 
-class _RoIs(NamedTuple):
-    """They ride in the first four channels of the box predictions."""
+class _RoIPriors(NamedTuple):
+    """RoIs as priors, stored in the first four channels of the box predictions."""
 
     strides: np.ndarray = Indices().strides
 
@@ -30,33 +30,33 @@ class _RoIs(NamedTuple):
         return torch.from_numpy(selected.preds[:, :4])
 
 
-def _together(images: Sequence[Tensor]) -> Tensor:
-    """``torch.cat``. It takes no copy of what mmdet has just split."""
+def _concatenate(images: Sequence[Tensor]) -> Tensor:
+    """``torch.cat``, without a copy if the inputs are the splits of one tensor."""
     whole, rows = images[0]._base, sum(map(len, images))
     if whole is not None and whole.shape == (rows, *images[0].shape[1:]):
         pieces = whole.split([*map(len, images)])
         if all(
-            own._base is whole and _place(own) == _place(piece)
-            for own, piece in zip(images, pieces)
+            image._base is whole and _layout(image) == _layout(piece)
+            for image, piece in zip(images, pieces)
         ):
             return whole
     return torch.cat(list(images))
 
 
-def _place(view: Tensor) -> tuple:
+def _layout(view: Tensor) -> tuple:
     return view.storage_offset(), view.shape, view.stride()
 
 
 def _padded(images: Sequence[Tensor], fill: float = 0.0) -> Tensor:
-    """(batch, most rows, channels), in the same few operations for any number of images."""
+    """Pad to (batch, max rows, channels), in a constant number of operations."""
     if len(images) == 1:
         return images[0][None]
-    fewest, most, channels = min(map(len, images)), max(map(len, images)), images[0].shape[1]
-    if fewest == most:
-        return _together(images).view(len(images), most, channels)
-    padding = images[0].new_full((most - fewest, channels), fill)
-    parts = [part for own in images for part in (own, padding[: most - len(own)])]
-    return torch.cat(parts).view(len(images), most, channels)
+    min_rows, max_rows, channels = min(map(len, images)), max(map(len, images)), images[0].shape[1]
+    if min_rows == max_rows:
+        return _concatenate(images).view(len(images), max_rows, channels)
+    padding = images[0].new_full((max_rows - min_rows, channels), fill)
+    parts = [part for image in images for part in (image, padding[: max_rows - len(image)])]
+    return torch.cat(parts).view(len(images), max_rows, channels)
 
 
 class Boxes(Family):
@@ -77,19 +77,21 @@ class Boxes(Family):
     if MMDET2:  # where a box head only ever gets one image
         image_hook = BATCH
         parameters = {
-            BATCH: Parameters(('rois', *_ONE_IMAGE, 'img_shape', 'scale_factor', 'rescale', 'cfg'))
+            BATCH: Parameters(
+                ('rois', *_IMAGE_OUTPUTS, 'img_shape', 'scale_factor', 'rescale', 'cfg')
+            )
         }
     else:
         parameters = {
             BATCH: Parameters(
                 ('rois', 'cls_scores', 'bbox_preds', METAS, 'rcnn_test_cfg', 'rescale')
             ),
-            IMAGE: Parameters(('roi', *_ONE_IMAGE, 'img_meta', 'rescale', 'rcnn_test_cfg')),
+            IMAGE: Parameters(('roi', *_IMAGE_OUTPUTS, 'img_meta', 'rescale', 'rcnn_test_cfg')),
         }
     unread_keys = ['nms_pre', 'min_bbox_size']
     traits = dict(has_factor=False, unlimited_at_zero=('max_per_img',), meaningless=('levels',))
 
-    def leaves_to_stock(self, call: Call) -> bool:
+    def uses_stock_method(self, call: Call) -> bool:
         """Without a config the caller wants every RoI's boxes and scores, as SoftTeacher does."""
         return call.cfg is None
 
@@ -101,9 +103,11 @@ class Boxes(Family):
         if len(call.metas) == 1 or call.outputs[0][0].device != CPU:
             return [call]
         images = zip(call.metas, *call.outputs)
-        return [call._replace(metas=[meta], outputs=self.as_batch(own)) for meta, *own in images]
+        return [
+            call._replace(metas=[meta], outputs=self.as_batch(image)) for meta, *image in images
+        ]
 
-    def stock_activation(self) -> Any:
+    def stock_activation(self) -> Activation:
         if getattr(self.head, 'custom_cls_channels', False):
             return self.head.loss_cls.get_activation
         return 'softmax'
@@ -114,12 +118,14 @@ class Boxes(Family):
         boxes, by_label = _padded(rois)[:, :, 1:], None
         if preds[0] is not None:
             parts = zip(*preds) if isinstance(preds[0], (list, tuple)) else [preds]
-            own = [_padded(part) for part in parts]
+            deltas = [_padded(part) for part in parts]
             if self.regresses_each_class():
                 classes = self.head.num_classes
-                by_label = own[0].view(*own[0].shape[:2], classes, own[0].shape[2] // classes)
+                by_label = deltas[0].view(
+                    *deltas[0].shape[:2], classes, deltas[0].shape[2] // classes
+                )
             else:
-                boxes = torch.cat([part.float() for part in (boxes, *own)], 2)
+                boxes = torch.cat([part.float() for part in (boxes, *deltas)], 2)
         scores = self._scores(logits)
         cls = as_field(scores, slice(self.head.num_classes))
         return Outputs(cls, as_field(boxes), None, scores.shape[2], 'none', by_label=by_label)
@@ -128,54 +134,57 @@ class Boxes(Family):
         return not self.head.reg_class_agnostic
 
     def _scores(self, logits: Sequence[Tensor]) -> Tensor:
-        """The background's column stays, since leaving it out would take a copy."""
-        rows = (logits[0] if len(logits) == 1 else _together(logits)).detach().float()
+        """Activate the logits. The background column stays, as removing it would need a copy."""
+        rows = (logits[0] if len(logits) == 1 else _concatenate(logits)).detach().float()
         activation = self.activation()
-        if activation != 'none':
-            named = dict(softmax=lambda rows: rows.softmax(1), sigmoid=Tensor.sigmoid)
-            rows = named.get(activation, activation)(rows)
+        if callable(activation):
+            rows = activation(rows)
+        elif activation == 'softmax':
+            rows = rows.softmax(1)
+        elif activation == 'sigmoid':
+            rows = rows.sigmoid()
         return rows[None] if len(logits) == 1 else _padded(rows.split([*map(len, logits)]), ABSENT)
 
-    def priors(self, call: Call, outputs: Outputs) -> Sequence[Any]:
-        return [_RoIs()] * len(call.metas)
+    def priors(self, call: Call, outputs: Outputs) -> Sequence[Priors]:
+        return [_RoIPriors()] * len(call.metas)
 
-    def picks(self, selected: Selected, priors: Any, img_shape: Any) -> Picks:
+    def picks(self, selected: Selected, priors: Priors, img_shape: Sequence[int]) -> Picks:
         picks = super().picks(selected, priors, img_shape)
         return picks._replace(preds=picks.preds[:, 4:])
 
-    def decode(self, picks: Picks) -> Any:
+    def decode(self, picks: Picks) -> Tensor:
         if picks.preds.shape[1] == 0:  # a head without regression, as Grid R-CNN's
             return picks.priors
         boxes = decode_boxes(self.head.bbox_coder, picks.priors, picks.preds, picks.img_shape)
         return getattr(boxes, 'tensor', boxes)
 
 
-class SABL(Boxes):
+class SABLBoxes(Boxes):
     bases = ['sabl_head.SABLHead']
     replaces = [BATCH, IMAGE]
     decodes_factor = True
     traits = dict(Boxes.traits, has_factor=True)
 
-    def stock_activation(self) -> Any:
+    def stock_activation(self) -> Activation:
         return 'softmax'
 
     def regresses_each_class(self) -> bool:
         return False
 
-    def decode(self, picks: Picks) -> Any:
+    def decode(self, picks: Picks) -> tuple[Tensor, Tensor]:
         return decode_buckets(self.head.bbox_coder, picks.priors, picks.preds, picks.img_shape)
 
 
-class Sparse(Boxes):
-    """Its RoIs are the refined boxes already, and stock takes the best pairs as from queries."""
+class SparseBoxes(Boxes):
+    """Sparse R-CNN, whose RoIs are the final boxes. Stock takes the top k, as DETR does."""
 
     bases = ['dii_head.DIIHead']
-    decides = True
+    takes_precedence = True
     unread_keys = ['score_thr', 'nms_pre', 'min_bbox_size', 'nms']
     traits = dict(TOP_K_ONLY, meaningless=('levels',))
     carries_fields = True
 
-    def stock_activation(self) -> Any:
+    def stock_activation(self) -> Activation:
         return 'sigmoid' if self.head.loss_cls.use_sigmoid else 'softmax'
 
     def carried(

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import Any, Callable
 
+from torch import nn
+
 from ...stack import MMDET2
-from ..bases import Mixing
+from ..bases import MixinMeta
 from ..declarations import Declarations
 from .families import RoI
 
@@ -13,31 +15,32 @@ if MMDET2:
     from ...views.mmdet2 import merge_roi_views
 
 
-def _by_family(name: str) -> Callable[..., Any]:
-    """The family's method of this name where it has one, and else the stock head's."""
+def _family_method(name: str) -> Callable[..., object]:
+    """Create a method that calls the family's ``name``, or else the stock head's."""
 
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        own = getattr(self.postproc_profile.family(self), name, None)
-        return (own or getattr(self.postproc_stock(), name))(*args, **kwargs)
+    def method(self: nn.Module, *args: object, **kwargs: object) -> object:
+        replacement = getattr(self.postproc_profile.family(self), name, None)
+        return (replacement or getattr(self.postproc_stock(), name))(*args, **kwargs)
 
     return method
 
 
-class PostProcRoIMixin(Declarations, metaclass=Mixing):
-    """Takes over an RoI head's post-processing. List it among the bases, in any position.
+class PostProcRoIMixin(Declarations, metaclass=MixinMeta):
+    """Replaces an RoI head's post-processing. List it among the bases, in any position.
 
-    ``test_cfg.rcnn`` configures it. Override ``postproc_decode`` for a box coding of your own.
+    It takes no constructor arguments: ``test_cfg.rcnn`` configures it. Override ``postproc_decode``
+    for a custom box coding. See ``Declarations`` for that method and the class attributes.
     """
 
     postproc_kind = RoI
-    merge_trident_bboxes = _by_family('merge_trident_bboxes')
+    merge_trident_bboxes = _family_method('merge_trident_bboxes')
 
     if MMDET2:
-        simple_test = _by_family('predict')
+        simple_test = _family_method('predict')
 
-        def aug_test(self, *args: Any, **kwargs: Any) -> Any:
+        def aug_test(self, *args: Any, **kwargs: Any) -> list:
             return merge_roi_views(self, *args, **kwargs)
 
     else:
-        predict = _by_family('predict')
-        predict_bbox = _by_family('predict_bbox')
+        predict = _family_method('predict')
+        predict_bbox = _family_method('predict_bbox')

@@ -1,1 +1,1 @@
-"""What a head does under a tracer: selection and decoding as tensor operations."""
+"""Selection and decoding as tensor operations, for tracing and export."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -11,12 +11,20 @@ from ...core.select import Outputs
 from ...core.tensor_ops.control import untraced
 from ...core.tensor_ops.rows import divide
 from ..calls import Call
-from ..dense.priors import Listed, Regular
+from ..dense.priors import ExplicitPriors, RegularPriors
+from ..family import Family
 from ..rows import Indices
 from .select import Level
 
 
-class _Grid(NamedTuple):
+class LevelPriors(Protocol):
+    """The priors of one level, in a traceable form."""
+
+    def split(self, rows: Tensor, preds: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the priors at the indices ``rows``, and their box predictions."""
+
+
+class _GridPriors(NamedTuple):
     first_cell: Tensor  # (anchors, 2 or 4)
     step: Tensor
     columns: Tensor
@@ -30,45 +38,49 @@ class _Grid(NamedTuple):
         return self.first_cell.index_select(0, anchor) + shift, preds
 
 
-class _Listed(NamedTuple):
-    every: Tensor
+class _ListedPriors(NamedTuple):
+    priors: Tensor
 
     def split(self, rows: Tensor, preds: Tensor) -> tuple[Tensor, Tensor]:
-        return self.every.index_select(0, rows), preds
+        return self.priors.index_select(0, rows), preds
 
 
-class _Queries:
+class _QueryPriors:
     def split(self, rows: Tensor, preds: Tensor) -> tuple[Tensor, Tensor]:
         return rows, preds
 
 
-class _RoIs:
+class _RoIsInPreds:
     def split(self, rows: Tensor, preds: Tensor) -> tuple[Tensor, Tensor]:
         return preds[:, :4], preds[:, 4:]
 
 
-def priors_of(family: Any, call: Call, outputs: Outputs) -> tuple[list[Any], Tensor]:
-    """Those of each level, and the levels' strides."""
+def priors_of(family: Family, call: Call, outputs: Outputs) -> tuple[list[LevelPriors], Tensor]:
+    """Return the priors of each level, and the (levels, 2) strides."""
     with untraced():
         priors = family.priors(call, outputs)[0]
         strides = torch.tensor(priors.strides)
-    if isinstance(priors, Listed):  # again, so that the generator's work is recorded
-        grids = family.priors(call, outputs)[0].grids
-        return [_Listed(getattr(grid, 'tensor', grid).float().cpu()) for grid in grids], strides
-    if not isinstance(priors, Regular):
-        return [_Queries() if isinstance(priors, Indices) else _RoIs()], strides
-    levels = []
+    if isinstance(priors, ExplicitPriors):  # repeat the call, so that the generator is traced
+        traced = family.priors(call, outputs)[0]
+        assert isinstance(traced, ExplicitPriors)
+        grids = traced.grids
+        return [
+            _ListedPriors(getattr(grid, 'tensor', grid).float().cpu()) for grid in grids
+        ], strides
+    if not isinstance(priors, RegularPriors):
+        return [_QueryPriors() if isinstance(priors, Indices) else _RoIsInPreds()], strides
+    levels: list[LevelPriors] = []
     for (first, anchors, *_), step, cls in zip(priors.levels, priors.strides, outputs.cls.levels):
         origins = priors.origins[int(first) : int(first + anchors)]
         steps = torch.tensor([*step] * (origins.shape[1] // 2))
-        levels.append(_Grid(torch.tensor(origins), steps, torch._shape_as_tensor(cls)[3]))
+        levels.append(_GridPriors(torch.tensor(origins), steps, torch._shape_as_tensor(cls)[3]))
     return levels, strides
 
 
 def picked(
-    level: Level, index: int, priors: Any, image: Tensor, rows: Tensor, labels: Tensor
+    level: Level, index: int, priors: LevelPriors, image: Tensor, rows: Tensor, labels: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The priors, preds and levels of ``Picks``, for these priors of the level ``index``."""
+    """Return the priors, preds and levels of ``Picks`` for ``rows`` of the level ``index``."""
     preds = level.preds.rows(image, rows)
     if level.by_label is not None:
         pairs = (image * level.cls.cells + rows) * level.cls.channels + labels

@@ -1,32 +1,34 @@
-"""Imported along with mmdeploy, so that it tells the twins what it is exporting for."""
+"""mmdeploy rewrites of the functions in ``backends``. Imported only along with mmdeploy."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Callable
 
 from mmdeploy.core import FUNCTION_REWRITER
+from torch import Tensor
 
 from . import backends
 
 
 def deploy_obstacles(*contexts: Any) -> list[str]:
-    """mmdeploy 0.x passes its context, and 1.x is asked for it."""
+    """List unsupported deploy settings. mmdeploy 0.x passes a context, and 1.x has a getter."""
     config = (contexts[0] if contexts else FUNCTION_REWRITER.get_context()).cfg
-    reasons = {
-        "partition_config (it cuts at marks in mmdeploy's own code)": config.get(
-            'partition_config'
-        ),
-        "precision='fp16' (boxes need float32)": config['backend_config'].get('precision')
-        == 'fp16',
-        'TorchScript as the format': config.get('ir_config', {}).get('type') == 'torchscript',
-    }
-    return [reason for reason, is_so in reasons.items() if is_so]
+    reasons = []
+    if config.get('partition_config'):
+        reasons.append("partition_config (it splits at marks in mmdeploy's own code)")
+    if config['backend_config'].get('precision') == 'fp16':
+        reasons.append("precision='fp16' (boxes need float32)")
+    if config.get('ir_config', {}).get('type') == 'torchscript':
+        reasons.append('TorchScript as the format')
+    return reasons
 
 
-def replaced_coders(*contexts: Any) -> dict[str, Any]:
+def replaced_coders(*contexts: object) -> dict[str, Callable[..., Tensor]]:
     replaced = FUNCTION_REWRITER._origin_functions
     return {
-        each['func_path']: each['origin_func'] for each in replaced if '.coder' in each['func_path']
+        entry['func_path']: entry['origin_func']
+        for entry in replaced
+        if '.coder' in entry['func_path']
     }
 
 
