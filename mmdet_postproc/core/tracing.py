@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import functools
 import sys
-from typing import Any, Callable, TypeVar, cast
+from typing import Callable, TypeVar, cast
 
 from ..errors import InputError
 
-F = TypeVar('F', bound=Callable[..., Any])
+F = TypeVar('F', bound=Callable[..., object])
 
 
 def is_tracing() -> bool:
@@ -21,21 +21,27 @@ def is_tracing() -> bool:
 
 
 def outside_graphs(function: F) -> F:
-    """Make a function that calls kernels refuse a trace, and run as it is under ``torch.compile``.
+    """Make a function raise when traced, and run eagerly under ``torch.compile``.
 
     This does not import torch.
     """
 
     @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> object:
         if is_tracing():
             raise InputError(
                 f'{function.__name__} cannot be traced or exported: the graph would hold the boxes '
                 'of this one call as constants. Call it on the outputs of the traced model'
             )
-        dynamo = sys.modules.get('torch._dynamo')
-        if dynamo is not None and dynamo.is_compiling():
-            return dynamo.disable(function)(*args, **kwargs)
+        # `is_compiling()` would miss a case: after a graph break this frame runs eagerly, and
+        # dynamo still compiles the functions that it calls.
+        if 'torch._dynamo' in sys.modules:
+            return _without_dynamo(function)(*args, **kwargs)
         return function(*args, **kwargs)
 
     return cast(F, call)
+
+
+@functools.lru_cache(maxsize=None)
+def _without_dynamo(function: Callable[..., object]) -> Callable[..., object]:
+    return sys.modules['torch._dynamo'].disable(function)
