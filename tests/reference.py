@@ -23,10 +23,10 @@ def overlap(a, b, metric='iou', offset=0):
     width, height = (side(max(a[i], b[i]), min(a[i + 2], b[i + 2])) for i in (0, 1))
     if width <= 0 or height <= 0:
         return F(0)
-    shared = width * height
+    intersection = width * height
     if metric == 'ios':
-        return shared / min(area(a), area(b))
-    value = shared / (area(a) + area(b) - shared)
+        return intersection / min(area(a), area(b))
+    value = intersection / (area(a) + area(b) - intersection)
     if metric == 'diou':
         dx, dy = (((a[i] - b[i]) + (a[i + 2] - b[i + 2])) / F(2) for i in (0, 1))
         width, height = (side(min(a[i], b[i]), max(a[i + 2], b[i + 2])) for i in (0, 1))
@@ -38,21 +38,25 @@ def by_score(pairs):
     return sorted(pairs, key=lambda pair: (-pair[1], pair[0]))
 
 
-def greedy(boxes, scores, groups, thresholds, method, metric='iou', offset=0, sigma=0.5, floor=0):
+def greedy(
+    boxes, scores, groups, thresholds, method, metric='iou', offset=0, sigma=0.5, min_score=0
+):
     """[(index, score)] of hard NMS or Soft-NMS. ``thresholds`` has one entry for each box."""
-    left = {i: F(score) for i, score in enumerate(scores) if method == 'hard' or score >= F(floor)}
+    remaining = {
+        i: F(score) for i, score in enumerate(scores) if method == 'hard' or score >= F(min_score)
+    }
     kept = []
-    while left:
-        best = by_score(left.items())[0][0]
-        kept.append((best, left.pop(best)))
-        for i in [i for i in left if groups[i] == groups[best]]:
-            amount = overlap(boxes[best], boxes[i], metric, offset)
+    while remaining:
+        best = by_score(remaining.items())[0][0]
+        kept.append((best, remaining.pop(best)))
+        for i in [i for i in remaining if groups[i] == groups[best]]:
+            iou = overlap(boxes[best], boxes[i], metric, offset)
             if method == 'gaussian':
-                left[i] *= F(math.exp(-(amount * amount) / F(sigma)))
-            elif method != 'hard' and amount >= F(thresholds[i]):
-                left[i] *= F(1) - amount if method == 'linear' else F(0)
-            if amount > F(thresholds[i]) if method == 'hard' else left[i] < F(floor):
-                del left[i]
+                remaining[i] *= F(math.exp(-(iou * iou) / F(sigma)))
+            elif method != 'hard' and iou >= F(thresholds[i]):
+                remaining[i] *= F(1) - iou if method == 'linear' else F(0)
+            if iou > F(thresholds[i]) if method == 'hard' else remaining[i] < F(min_score):
+                del remaining[i]
     return kept
 
 
@@ -64,11 +68,11 @@ def matrix(boxes, scores, groups, kernel, sigma):
 
     order = [i for i, _ in by_score(enumerate(scores))]
     better = {j: [i for i in order[:k] if groups[i] == groups[j]] for k, j in enumerate(order)}
-    most = {j: max((overlap(boxes[i], boxes[j]) for i in better[j]), default=0) for j in order}
+    max_iou = {j: max((overlap(boxes[i], boxes[j]) for i in better[j]), default=0) for j in order}
     return [
         scores[j]
         * min(
-            (f(overlap(boxes[i], boxes[j])) / f(most[i]) for i in better[j] if f(most[i])),
+            (f(overlap(boxes[i], boxes[j])) / f(max_iou[i]) for i in better[j] if f(max_iou[i])),
             default=1,
         )
         for j in range(len(scores))
@@ -83,10 +87,10 @@ def wbf(boxes, scores, groups, thresholds):
         return np.average(boxes[members], 0, scores[members])
 
     for i, _ in by_score(enumerate(scores)):
-        own = [members for members in clusters if groups[members[0]] == groups[i]]
-        ious = [overlap(boxes[i], fused(members)) for members in own]
+        eligible = [members for members in clusters if groups[members[0]] == groups[i]]
+        ious = [overlap(boxes[i], fused(members)) for members in eligible]
         if ious and max(ious) > thresholds[i]:
-            own[int(np.argmax(ious))].append(i)
+            eligible[int(np.argmax(ious))].append(i)
         else:
             clusters.append([i])
     return {members[0]: fused(members) for members in clusters}
@@ -94,19 +98,21 @@ def wbf(boxes, scores, groups, thresholds):
 
 def matched_wbf(boxes, scores, labels, sources, weights, threshold):
     """{best member: fused box and score}, with one box of each source to a cluster."""
-    boxes, mass, clusters = boxes.astype(float), scores * weights[sources], []
+    boxes, confidence, clusters = boxes.astype(float), scores * weights[sources], []
 
     def fused(members):
-        return np.average(boxes[members], 0, mass[members])
+        return np.average(boxes[members], 0, confidence[members])
 
-    for i, _ in by_score(enumerate(mass)):
-        own = [m for m in clusters if labels[m[0]] == labels[i] and sources[i] not in sources[m]]
-        ious = [overlap(boxes[i], fused(members)) for members in own]
+    for i, _ in by_score(enumerate(confidence)):
+        eligible = [
+            m for m in clusters if labels[m[0]] == labels[i] and sources[i] not in sources[m]
+        ]
+        ious = [overlap(boxes[i], fused(members)) for members in eligible]
         if ious and max(ious) > threshold:
-            own[int(np.argmax(ious))].append(i)
+            eligible[int(np.argmax(ious))].append(i)
         else:
             clusters.append([i])
-    return {m[0]: [*fused(m), mass[m].sum() / weights.sum()] for m in clusters}
+    return {m[0]: [*fused(m), confidence[m].sum() / weights.sum()] for m in clusters}
 
 
 def consensus(boxes, scores, labels, weight):
@@ -119,16 +125,18 @@ def consensus(boxes, scores, labels, weight):
     return np.array(result)
 
 
-def correct(box, shares, image_size=(np.inf, np.inf)):
+def correct(box, fractions, image_size=(np.inf, np.inf)):
+    """One box after ``box_correction``."""
     moved = []
-    for side, (place, share) in enumerate(zip(box, shares)):
+    for side, (coordinate, fraction) in enumerate(zip(box, fractions)):
         axis = side % 2
-        wanted = place + share * (box[axis + 2] - box[axis])
-        moved.append(np.clip(wanted, min(place, 0), max(place, image_size[axis])))
+        shifted = coordinate + fraction * (box[axis + 2] - box[axis])
+        moved.append(np.clip(shifted, min(coordinate, 0), max(coordinate, image_size[axis])))
     return moved
 
 
 def vote(box, label, boxes, scores, labels, method, min_iou):
+    """One box after voting."""
     weights = []
     for other, score, other_label in zip(boxes, scores, labels):
         iou = overlap(box, other)
@@ -138,13 +146,14 @@ def vote(box, label, boxes, scores, labels, method, min_iou):
 
 
 def limit(kept, labels, conf_thr, max_per_class, max_per_img):
-    leaving = []
+    """The [(index, score)] of ``kept`` that are within the limits."""
+    result = []
     for index, score in kept:
         label = labels[index]
-        earlier = sum(labels[other] == label for other, _ in leaving)
+        earlier = sum(labels[other] == label for other, _ in result)
         if score >= F(conf_thr[label]) and earlier < max_per_class[label]:
-            leaving.append((index, score))
-    return leaving[:max_per_img]
+            result.append((index, score))
+    return result[:max_per_img]
 
 
 def select(cls_maps, factor_maps, classes, selection, fuse, activated=False):
@@ -164,8 +173,8 @@ def select(cls_maps, factor_maps, classes, selection, fuse, activated=False):
                 continue
             if not selection.multi_label and label != best[prior]:
                 continue
-            tested, floor = kinds[selection.threshold_on][prior, label], F(selection.score_thr)
-            if not (tested >= floor if selection.inclusive else tested > floor):
+            tested, threshold = kinds[selection.threshold_on][prior, label], F(selection.score_thr)
+            if not (tested >= threshold if selection.inclusive else tested > threshold):
                 continue
             if factors[prior, 0] >= F(selection.factor_thr or -np.inf):
                 pool = pools.setdefault(0 if selection.topk_scope == 'image' else level, [])
@@ -204,14 +213,14 @@ def finish(boxes, scores, labels, stages, image_size=None):
     rows, kept_scores = zip(*limit(kept, labels, np.resize(conf_thr, count), caps, max_per_img))
     kept_boxes = [moved[row] for row in rows]
     if stages.voting:
-        found = (boxes, scores, labels, stages.voting.method, stages.voting.iou)
-        kept_boxes = [vote(box, labels[row], *found) for row, box in zip(rows, kept_boxes)]
+        voters = (boxes, scores, labels, stages.voting.method, stages.voting.iou)
+        kept_boxes = [vote(box, labels[row], *voters) for row, box in zip(rows, kept_boxes)]
     if stages.box_correction is not None:
-        shares = np.resize(stages.box_correction.offsets, (count, 4))[labels[list(rows)]]
-        kept_boxes = [correct(*pair, image_size) for pair in zip(kept_boxes, shares)]
+        fractions = np.resize(stages.box_correction.offsets, (count, 4))[labels[list(rows)]]
+        kept_boxes = [correct(*pair, image_size) for pair in zip(kept_boxes, fractions)]
     return np.array(kept_boxes), np.array(kept_scores), labels[list(rows)]
 
 
-def arrays(found):
+def arrays(instances):
     """The boxes, scores and labels of an ``Instances``."""
-    return found.boxes, found.scores, found.labels
+    return instances.boxes, instances.scores, instances.labels

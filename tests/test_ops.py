@@ -104,7 +104,7 @@ def test_a_trace_is_refused(name):
 @pytest.mark.skipif(not hasattr(torch, 'compile'), reason='needs torch 2')
 @pytest.mark.filterwarnings('ignore')
 @pytest.mark.parametrize('name', ops.__all__)
-def test_a_compiled_caller_gets_each_calls_own_result(name):
+def test_torch_compile_gives_the_eager_result(name):
     compiled = torch.compile(Calls(name), backend='eager')
     for seed in range(2):
         assert torch.equal(compiled(*tensors(seed=seed)), Calls(name)(*tensors(seed=seed)))
@@ -207,7 +207,7 @@ def test_wbf_equals_ensemble_boxes(conf_type, weights, overflow):
 
 @pytest.mark.parametrize('convert', [list, np.array, torch.tensor])
 def test_wbf_takes_pixels_in_any_container_and_models_that_found_nothing(convert):
-    lists = ([convert(own), convert([])] for own in ([BOX], [0.5], [3]))
+    lists = ([convert(values), convert([])] for values in ([BOX], [0.5], [3]))
     result = ops.weighted_boxes_fusion(*lists)
     assert [part.tolist() for part in result] == [[BOX], [0.25], [3]]
     assert [part.shape for part in ops.weighted_boxes_fusion([], [], [])] == [(0, 4), (0,), (0,)]
@@ -221,7 +221,7 @@ def test_wbf_stays_within_one(overflow, score):
 
 
 @pytest.mark.parametrize('stray', [1.49, 1.5, 2, 640, 1e300])
-def test_one_stray_coordinate_does_not_make_wbf_take_pixels(stray):
+def test_one_outlier_does_not_make_wbf_assume_pixels(stray):
     boxes = [[[0.8, 0.8, 1.4, 1.4], [0.1, 0.1, stray, 0.3]], [[0.8, 0.8, 1, 1]]]
     fused, scores, _ = ops.weighted_boxes_fusion(boxes, [[0.9, 0.2], [0.8]], [[0, 1], [0]])
     assert scores == pytest.approx([0.85, 0.1])
@@ -235,7 +235,7 @@ def test_wbf_takes_pixels_among_padding_and_refuses_mixed_units():
         ops.weighted_boxes_fusion([[BOX], [[0.1, 0.1, 0.5, 0.5]]], [[0.5]] * 2, [[0]] * 2)
 
 
-def test_wbf_ends_on_boxes_past_the_range_of_float32():
+def test_wbf_terminates_on_boxes_past_the_range_of_float32():
     boxes = np.tile([-1e300, -1e300, 1e300, 1e300], (200, 1))
     assert len(ops.weighted_boxes_fusion([boxes], [np.ones(200)], [np.zeros(200)])[1]) == 200
 

@@ -1,4 +1,4 @@
-"""Telling normalised boxes from boxes in pixels, whatever a few stray ones say."""
+"""Distinguishing normalised boxes from boxes in pixels, robustly against outliers."""
 
 from __future__ import annotations
 
@@ -8,16 +8,21 @@ import numpy as np
 
 from ..errors import InputError
 
-# Normalised boxes stray a little past 0..1, and no image is this small in pixels.
+# Normalised boxes may extend a little past 0..1, and no image is this small in pixels.
 NORMALISED_UP_TO = 1.5
 _SURELY_PIXELS_FROM = 8.0
 
 
 def are_normalised(corners: Mapping[str, np.ndarray]) -> bool:
-    """Whether most coordinates are normalised. Refuses a source in pixels beside a normalised one.
+    """Whether the majority of the coordinates are normalised.
 
-    ``corners`` holds the (n, 4) boxes of each source, under a name for the message. Zeros and boxes
-    without area have no say: they look the same in either unit.
+    Zeros and boxes without area are ignored, since they look the same in either unit.
+
+    Args:
+        corners: The (n, 4) boxes of each source, by a name for the error message.
+
+    Raises:
+        InputError: If one source is normalised and another is in pixels.
     """
     small = total = 0
     normalised, in_pixels = [], []
@@ -25,12 +30,12 @@ def are_normalised(corners: Mapping[str, np.ndarray]) -> bool:
         has_area = (boxes[:, 0] != boxes[:, 2]) & (boxes[:, 1] != boxes[:, 3])
         sizes = np.abs(boxes if has_area.all() else boxes[has_area])
         count = np.count_nonzero(sizes > 0)
-        own_small = count - np.count_nonzero(sizes > NORMALISED_UP_TO)
-        if 2 * own_small > count:
+        small_in_source = count - np.count_nonzero(sizes > NORMALISED_UP_TO)
+        if 2 * small_in_source > count:
             normalised.append(name)
         elif 2 * np.count_nonzero(sizes >= _SURELY_PIXELS_FROM) > count:
             in_pixels.append(name)
-        small, total = small + own_small, total + count
+        small, total = small + small_in_source, total + count
     if normalised and in_pixels:
         raise InputError(
             f'the boxes of {normalised[0]} are normalised to 0..1, but those of {in_pixels[0]} are '

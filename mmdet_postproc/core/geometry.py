@@ -21,9 +21,9 @@ class Geometry(NamedTuple):
 
     #: Width and height of the original image.
     original_size: Pair | None = None
-    #: The boxes' pixels for each pixel of the original.
+    #: The resize factor from the original image to the boxes' frame.
     scale: Pair = _NO_SCALE
-    #: For each axis that was flipped, the length of what was flipped in the original's pixels. It
+    #: For each axis that was flipped, the length of the flipped region in original pixels. It
     #: includes any padding that was added before the flip.
     flipped_extent: tuple[float | None, float | None] = (None, None)
     #: The top left corner of the crop, such as a tile, in the original image.
@@ -31,11 +31,11 @@ class Geometry(NamedTuple):
 
     @classmethod
     def from_meta(cls, meta: Mapping[str, Any], rescaled: bool) -> Geometry:
-        """From one of mmdet's image metas, whose flip is left to the caller.
+        """Build from one of mmdet's image metas. A flip in the meta is left to the caller.
 
         Args:
-            meta: ``ori_shape``, ``img_shape`` and ``scale_factor`` are read, where it has them.
-            rescaled: Whether the boxes are in the original image's pixels, and not the input's.
+            meta: ``ori_shape``, ``img_shape`` and ``scale_factor`` are read if present.
+            rescaled: Whether the boxes are in the original image's pixels instead of the input's.
         """
         shape, factor = meta.get('ori_shape'), meta.get('scale_factor')
         scale = _NO_SCALE if factor is None else _pair(factor)

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from ..errors import InputError
 from .geometry import Geometry
 
-#: The most candidates of one image, or boxes of one call. They take about 200 bytes each.
+#: The maximum number of candidates in one image, or of boxes in one call. Each takes ~200 bytes.
 MAX_CANDIDATES = 20_000_000
 _FLOAT, _INTEGER = np.dtype(np.float32), np.dtype(np.int64)
 #: The type, and the shape of one row, of the columns that kernels read.
@@ -52,7 +52,7 @@ class Instances:
     scores: np.ndarray
     labels: np.ndarray
     factors: np.ndarray | None = None
-    #: (n, 2) float32 width and height, only for boxes that are not upright.
+    #: (n, 2) float32 width and height, only for boxes that are not axis-aligned.
     sizes: np.ndarray | None = None
     #: (n,) int64: the view or model that each box came from.
     sources: np.ndarray | None = None
@@ -85,9 +85,11 @@ class Instances:
         return len(self.scores)
 
     def __getitem__(self, rows: np.ndarray | slice) -> Instances:
+        if isinstance(rows, slice) and rows.step is not None:  # a strided view is not contiguous
+            rows = np.arange(len(self))[rows]
         if isinstance(rows, slice) or rows.dtype == bool:
-            return self._with({name: own[rows] for name, own in self.__dict__.items()})
-        return self._with({name: own.take(rows, 0) for name, own in self.__dict__.items()})
+            return self._with({name: data[rows] for name, data in self.__dict__.items()})
+        return self._with({name: data.take(rows, 0) for name, data in self.__dict__.items()})
 
     def __repr__(self) -> str:
         return f'Instances({self.columns}, {self.geometry})'
@@ -108,25 +110,25 @@ class Instances:
         return mapped.with_geometry(Geometry(self.geometry.original_size))
 
     def check(self, weights: Sequence[float] | None = None) -> None:
-        """Refuse what a kernel, which checks no index, could not read safely.
+        """Raise ``InputError`` for columns that the kernels, which check no index, cannot read.
 
         Args:
-            weights: One for each view or model that ``sources`` names.
+            weights: One for each view or model that ``sources`` refers to.
         """
         boxes = self.boxes
         fits = boxes.ndim == 2 and boxes.shape[1] >= 4 and boxes.dtype == _FLOAT
         rows = boxes.shape[:1]
         for name, column in self.__dict__.items():
-            wanted = _KERNEL_COLUMNS.get(name)
-            if wanted is None:
+            expected = _KERNEL_COLUMNS.get(name)
+            if expected is None:
                 fits = fits and column.shape[:1] == rows
             else:
-                fits = fits and column.dtype == wanted[0] and column.shape == rows + wanted[1]
+                fits = fits and column.dtype == expected[0] and column.shape == rows + expected[1]
         if not fits:
-            given = (f'{name} {own.shape} {own.dtype}' for name, own in self.columns.items())
+            actual = (f'{name} {data.shape} {data.dtype}' for name, data in self.columns.items())
             raise InputError(
                 'boxes, scores and labels must have the shapes (n, 4), (n,) and (n,), as float32 '
-                f'and int64, and any other column n rows; but there are {", ".join(given)}'
+                f'and int64, and any other column n rows; but there are {", ".join(actual)}'
             )
         check_count(len(boxes))
         if weights is not None and not (0 < sum(weights) < np.inf and min(weights) >= 0):
@@ -154,7 +156,7 @@ def concatenate(parts: Sequence[Instances]) -> Instances:
 
 
 def pool(parts: Sequence[Instances]) -> Instances:
-    """The boxes of several views or models in one frame, with ``sources`` saying whose each is."""
+    """Concatenate several views or models in one frame. ``sources`` is each row's part index."""
     sources = np.arange(len(parts), dtype=np.int64).repeat([len(part) for part in parts])
     return concatenate(parts).replace(sources=sources)
 
@@ -166,7 +168,7 @@ def as_array(values: ArrayLike, dtype: DTypeLike) -> np.ndarray:
 
 
 def check_count(boxes: int) -> None:
-    """Refuse more than ``MAX_CANDIDATES`` boxes."""
+    """Raise ``InputError`` for more than ``MAX_CANDIDATES`` boxes."""
     if boxes > MAX_CANDIDATES:
         refuse_count('boxes', 'pass fewer, or one class at a time')
 

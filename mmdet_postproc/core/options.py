@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Mapping, NamedTuple
+from typing import Mapping, NamedTuple
 
 from ..errors import OptionError
 from .config import values
@@ -47,30 +47,30 @@ class Options:
     selection: Selection
     stages: Stages
     extra_fields: tuple[str, ...]
-    #: The config has an ``nms`` key, if only None. One that is just for training may have none.
+    #: The config has an ``nms`` key, even if it is None. A training-only config may lack it.
     has_nms_key: bool
     #: The keys of ``postproc`` that the config or the user's class has set.
     given_keys: frozenset[str]
 
     def require_nms_key(self) -> None:
-        """Refuse to predict with a config that does not say how to suppress."""
+        """Raise ``OptionError`` if the config has no ``nms`` key, which prediction needs."""
         if not self.has_nms_key:
             raise OptionError('test_cfg has no nms: give one, or nms=None to skip suppression')
 
     def unexportable(self) -> list[str]:
-        """Each setting that an exported graph cannot carry, with the reason."""
+        """Each setting that cannot be exported, with the reason."""
         reasons = list(filter(None, (stage.unexportable() for stage in self.stages)))
         if self.extra_fields:
             reasons.append('extra_fields (the graph gives only boxes, scores and labels)')
         return reasons
 
 
-def parse(cfg: Mapping[str, Any] | None, head: HeadTraits, key: str = 'test_cfg') -> Options:
+def parse(cfg: Mapping[str, object] | None, head: HeadTraits, key: str = 'test_cfg') -> Options:
     """Check a head's ``test_cfg`` and fill in the head's own defaults.
 
     Args:
         cfg: The ``test_cfg``.
-        head: What the head does where the config is silent.
+        head: The head's defaults and capabilities.
         key: The name of ``cfg`` in error messages.
 
     Raises:
@@ -78,24 +78,26 @@ def parse(cfg: Mapping[str, Any] | None, head: HeadTraits, key: str = 'test_cfg'
     """
     cfg = {**dict(head.cfg_defaults), **values.section(key, cfg)}
     _refuse_misplaced_keys(key, cfg, head)
-    own_key = f'{key}.postproc'
-    own = values.section(own_key, cfg.get('postproc'))
-    values.known_keys(own_key, own, POSTPROC_KEYS)
-    given = [name for name in own if own[name] is not None]
-    for name in given:
+    postproc_key = f'{key}.postproc'
+    postproc = values.section(postproc_key, cfg.get('postproc'))
+    values.known_keys(postproc_key, postproc, POSTPROC_KEYS)
+    given_keys = [name for name in postproc if postproc[name] is not None]
+    for name in given_keys:
         if name in head.meaningless:
-            refuse(f'{own_key}.{name}', own[name], 'it has no meaning for this head')
+            refuse(f'{postproc_key}.{name}', postproc[name], 'it has no meaning for this head')
     stages = Stages.parse(cfg, head, key)
     return Options(
-        selection=_selection(key, cfg, own, head),
+        selection=_selection(key, cfg, postproc, head),
         stages=stages,
-        extra_fields=_extra_fields(f'{own_key}.extra_fields', own.get('extra_fields'), head),
+        extra_fields=_extra_fields(
+            f'{postproc_key}.extra_fields', postproc.get('extra_fields'), head
+        ),
         has_nms_key='nms' in cfg,
-        given_keys=head.declared.union(given),
+        given_keys=head.declared.union(given_keys),
     )
 
 
-def _refuse_misplaced_keys(key: str, cfg: Mapping[Any, Any], head: HeadTraits) -> None:
+def _refuse_misplaced_keys(key: str, cfg: Mapping[str, object], head: HeadTraits) -> None:
     """Other code keeps its keys in ``test_cfg`` too, so an unknown key is not always an error."""
     for name, value in cfg.items():
         if name == 'tta_cfg' and not head.has_tta_cfg:
@@ -104,28 +106,30 @@ def _refuse_misplaced_keys(key: str, cfg: Mapping[Any, Any], head: HeadTraits) -
             continue
         if name in POSTPROC_KEYS and not head.shares_cfg:
             refuse(f'{key}.{name}', value, f'it belongs in {key}.postproc')
-        meant = misspelt_key(str(name), CFG_KEYS)
-        if meant is not None:
-            refuse(f'{key}.{name}', value, f'unknown key; did you mean {meant!r}?')
+        intended = misspelt_key(str(name), CFG_KEYS)
+        if intended is not None:
+            refuse(f'{key}.{name}', value, f'unknown key; did you mean {intended!r}?')
 
 
-def _or(value: Any, default: Any) -> Any:
+def _or(value: object, default: object) -> object:
     return default if value is None else value
 
 
 def _selection(
-    key: str, cfg: Mapping[str, Any], own: Mapping[str, Any], head: HeadTraits
+    key: str, cfg: Mapping[str, object], postproc: Mapping[str, object], head: HeadTraits
 ) -> Selection:
     def score_kind(name: str, default: str) -> str:
         return values.choice(
-            f'{key}.postproc.{name}', _or(own.get(name), default), ('cls', 'fused')
+            f'{key}.postproc.{name}', _or(postproc.get(name), default), ('cls', 'fused')
         )
 
     factor_thr = None
     if head.factor_thr_key:
-        floor = _or(cfg.get(head.factor_thr_key), -1)
-        factor_thr = max(values.number(f'{key}.{head.factor_thr_key}', floor, high=1), 0) or None
-    multi_label = _or(own.get('multi_label'), head.multi_label)
+        threshold = _or(cfg.get(head.factor_thr_key), -1)
+        factor_thr = (
+            max(values.number(f'{key}.{head.factor_thr_key}', threshold, high=1), 0) or None
+        )
+    multi_label = _or(postproc.get('multi_label'), head.multi_label)
     return Selection(
         score_thr=values.number(f'{key}.score_thr', _or(cfg.get('score_thr'), 0), -1, 1),
         inclusive=head.inclusive,
@@ -138,7 +142,7 @@ def _selection(
     )
 
 
-def _extra_fields(key: str, value: Any, head: HeadTraits) -> tuple[str, ...]:
+def _extra_fields(key: str, value: object, head: HeadTraits) -> tuple[str, ...]:
     names = [value] if isinstance(value, str) else _or(value, [])
     if not values.is_sequence(names):
         refuse(key, value, f'give a list of any of {", ".join(EXTRA_FIELDS)}')

@@ -32,22 +32,22 @@ def run(
         device: Where mmcv's own methods run.
 
     Returns:
-        The detections by falling score, with all the candidates' columns and their ``indices``.
+        The detections by descending score, with all the candidates' columns and their ``indices``.
     """
     candidates.check(weights)
     before, from_suppression = stages.phases
-    found = candidates.replace(indices=np.arange(len(candidates.scores)))
-    context = Context(found, stages.limit_tables, weights, device)
+    instances = candidates.replace(indices=np.arange(len(candidates.scores)))
+    context = Context(instances, stages.limit_tables, weights, device)
     for stage in before:
-        found = stage.apply(found, context)
-    if not with_nms or len(found.scores) == 0:
-        return found
+        instances = stage.apply(instances, context)
+    if not with_nms or len(instances.scores) == 0:
+        return instances
     if stages.label_bound is not None:
-        _check_labels(found.labels, stages.label_bound)
-    context = Context(found, stages.limit_tables, weights, device)
+        _check_labels(instances.labels, stages.label_bound)
+    context = Context(instances, stages.limit_tables, weights, device)
     for stage in from_suppression:
-        found = stage.apply(found, context)
-    return found
+        instances = stage.apply(instances, context)
+    return instances
 
 
 def run_tensors(
@@ -61,12 +61,12 @@ def run_tensors(
         num_classes: All labels are below it.
         image_size: (2,) float32 width and height of the image, in the boxes' pixels.
     """
-    found = candidates
+    instances = candidates
     for phase in stages.phases:
-        context = TensorContext(found, stages.limit_tables, num_classes, image_size)
+        context = TensorContext(instances, stages.limit_tables, num_classes, image_size)
         for stage in phase:
-            found = stage.apply_tensors(found, context)
-    return found
+            instances = stage.apply_tensors(instances, context)
+    return instances
 
 
 def _check_labels(labels: np.ndarray, bound: int) -> None:

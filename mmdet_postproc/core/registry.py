@@ -1,15 +1,20 @@
-"""Fusions and suppression methods that users add."""
+"""The registries of user-defined score fusions and suppression methods."""
 
 from __future__ import annotations
 
 import functools
-from typing import Any, Callable, Collection, TypeVar
+from typing import TYPE_CHECKING, Any, Callable, Collection, Tuple, TypeVar
 
 import numpy as np
 
 from ..errors import InputError, OptionError
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 F = TypeVar('F', bound=Callable[..., Any])
+#: Takes (boxes, scores, groups, device, **params) and returns (indices, scores).
+SuppressionFunction = Callable[..., Tuple[np.ndarray, np.ndarray]]
 
 #: The exponents (a, b) of cls^a * factor^b.
 BUILT_IN_FUSIONS = {
@@ -21,17 +26,27 @@ BUILT_IN_FUSIONS = {
 MMCV_SUPPRESSIONS = ('nms_rotated', 'nms_quadri')
 BUILT_IN_SUPPRESSIONS = ('nms', 'soft_nms', 'matrix_nms', 'wbf', *MMCV_SUPPRESSIONS)
 
-FUSIONS: dict[str, Callable[..., Any]] = {}
-#: Each takes (boxes, scores, groups, device, **own keys) and returns (indices, scores).
-SUPPRESSIONS: dict[str, Callable[..., Any]] = {}
-#: Called after each registration, so that nothing parsed before it is used again.
+FUSIONS: dict[str, Callable[..., np.ndarray]] = {}
+SUPPRESSIONS: dict[str, SuppressionFunction] = {}
+#: Called after each registration, to invalidate configs that were parsed before it.
 on_change: list[Callable[[], None]] = []
 
 
 def register_fusion(name: str, force: bool = False) -> Callable[[F], F]:
-    """Make ``function(scores, factors) -> scores`` selectable as ``postproc.fusion=name``.
+    """Register a score fusion, to be selected as ``postproc.fusion=name``.
 
-    It works element by element on float32 NumPy arrays. ``force`` replaces an earlier one.
+    The decorated ``function(scores, factors) -> scores`` works element-wise on (n,) float32 NumPy
+    arrays.
+
+    Args:
+        name: The name to use in configs.
+        force: Replace an earlier registration of this name.
+
+    Returns:
+        A decorator that returns the function unchanged.
+
+    Raises:
+        OptionError: If the name is built in, or is already registered and ``force`` is false.
     """
 
     def register(function: F) -> F:
@@ -42,10 +57,22 @@ def register_fusion(name: str, force: bool = False) -> Callable[[F], F]:
 
 
 def register_suppression(name: str, force: bool = False) -> Callable[[F], F]:
-    """Make ``function(boxes, scores, **keys) -> (indices, scores)`` selectable as ``nms.type``.
+    """Register a suppression method, to be selected as ``nms.type=name``.
 
-    It is called once for each class, or group of classes, with float32 NumPy arrays in order of
-    falling score, and returns the boxes to keep and their new scores.
+    The decorated ``function(boxes, scores, **params) -> (indices, scores)`` is called once for each
+    class or group of classes. It gets (n, 4) boxes and (n,) scores as float32 NumPy arrays, by
+    descending score, and the other keys of the ``nms`` dict. It returns the (m,) distinct indices
+    of the boxes to keep and their (m,) new scores.
+
+    Args:
+        name: The name to use in configs.
+        force: Replace an earlier registration of this name.
+
+    Returns:
+        A decorator that returns the function unchanged.
+
+    Raises:
+        OptionError: If the name is built in, or is already registered and ``force`` is false.
     """
 
     def register(function: F) -> F:
@@ -55,41 +82,50 @@ def register_suppression(name: str, force: bool = False) -> Callable[[F], F]:
     return register
 
 
-def from_operator(operator: Callable[..., Any]) -> Callable[..., Any]:
+def from_operator(operator: Callable[..., tuple[Tensor, Tensor]]) -> SuppressionFunction:
     """Adapt a function in the style of mmcv's: tensors in, ``(dets, keep)`` out."""
     import torch
 
     @functools.wraps(operator)
-    def on_arrays(boxes: np.ndarray, scores: np.ndarray, **keys: Any) -> tuple[Any, Any]:
-        dets, keep = operator(torch.from_numpy(boxes), torch.from_numpy(scores), **keys)
+    def on_arrays(boxes: np.ndarray, scores: np.ndarray, **params: object) -> tuple[Tensor, Tensor]:
+        dets, keep = operator(torch.from_numpy(boxes), torch.from_numpy(scores), **params)
         return keep, dets[:, -1]
 
     return _for_each_group(repr(operator), on_arrays)
 
 
 def _add(
-    table: dict[str, Any], built_in: Collection[str], name: str, function: Any, force: bool
+    table: dict[str, Callable[..., Any]],
+    built_in: Collection[str],
+    name: str,
+    function: Callable[..., object],
+    force: bool,
 ) -> None:
     if name in built_in:
         raise OptionError(f'{name!r} is built in: choose another name')
     if name in table and not force:
         raise OptionError(f'{name!r} is already registered: pass force=True to replace it')
     table[name] = function
-    for forget in on_change:
-        forget()
+    for callback in on_change:
+        callback()
 
 
-def _for_each_group(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+def _for_each_group(name: str, function: Callable[..., Any]) -> SuppressionFunction:
     @functools.wraps(function)
     def suppress(
-        boxes: np.ndarray, scores: np.ndarray, groups: np.ndarray, device: Any, /, **keys: Any
+        boxes: np.ndarray,
+        scores: np.ndarray,
+        groups: np.ndarray,
+        device: object,
+        /,
+        **params: object,
     ) -> tuple[np.ndarray, np.ndarray]:
         order = np.lexsort((-scores, groups))
         kept, kept_scores = [], []
         for members in np.split(order, np.flatnonzero(np.diff(groups[order])) + 1):
-            indices, new_scores = function(boxes[members], scores[members], **keys)
+            indices, new_scores = function(boxes[members], scores[members], **params)
             indices, new_scores = np.asarray(indices), np.asarray(new_scores, np.float32)
-            if not _is_choice(indices, new_scores, len(members)):
+            if not _is_valid_result(indices, new_scores, len(members)):
                 raise InputError(
                     f'suppression {name!r} must return distinct indices into its {len(members)} '
                     'boxes, and one finite score for each'
@@ -101,7 +137,7 @@ def _for_each_group(name: str, function: Callable[..., Any]) -> Callable[..., An
     return suppress
 
 
-def _is_choice(indices: np.ndarray, scores: np.ndarray, count: int) -> bool:
+def _is_valid_result(indices: np.ndarray, scores: np.ndarray, count: int) -> bool:
     if indices.ndim != 1 or indices.shape != scores.shape or not np.isfinite(scores).all():
         return False
     if indices.size == 0:

@@ -1,4 +1,4 @@
-"""No input makes a kernel leave its arrays or run for ever. Run it under bounds checks too."""
+"""No input makes a kernel read out of bounds or loop forever. Run it under bounds checks too."""
 
 import numba
 import numpy as np
@@ -25,7 +25,7 @@ METHODS = [
     dict(type='wbf'),
     dict(type='wbf', conf_type='avg'),
 ]
-ODD = np.float32([np.nan, np.inf, -np.inf, 3e38, -3e38, 1e-44, 0, -1, 7])
+EXTREME_VALUES = np.float32([np.nan, np.inf, -np.inf, 3e38, -3e38, 1e-44, 0, -1, 7])
 
 
 def candidates(count=40, seed=0):
@@ -37,7 +37,7 @@ def candidates(count=40, seed=0):
 
 @pytest.mark.parametrize('name', candidates().columns)
 @pytest.mark.parametrize(
-    'spoil',
+    'corrupt',
     [
         lambda field: field[:-1],
         lambda field: np.concatenate((field, field)),
@@ -47,11 +47,11 @@ def candidates(count=40, seed=0):
     ],
     ids=['fewer rows', 'more rows', 'another axis', 'float64', 'fewer columns'],
 )
-def test_a_field_that_does_not_fit_is_named(name, spoil):
-    found = candidates()
-    field = spoil(getattr(found, name))
+def test_a_field_that_does_not_fit_is_named(name, corrupt):
+    instances = candidates()
+    field = corrupt(getattr(instances, name))
     with pytest.raises(InputError) as error:
-        pipeline.run(found.replace(**{name: field}), parse({}, HEAD).stages, weights=[1, 1])
+        pipeline.run(instances.replace(**{name: field}), parse({}, HEAD).stages, weights=[1, 1])
     assert f'{name} {field.shape} {field.dtype}' in str(error.value)
 
 
@@ -80,14 +80,14 @@ def test_a_fusion_needs_its_factors():
     st.sampled_from(METHODS),
     st.sampled_from([{}, dict(consensus=0.5, voting='paa'), dict(fusion='sqrt', max_per_class=4)]),
 )
-def test_any_values_give_finite_detections_or_an_error(seed, count, share, nms, postproc):
-    rng, found = np.random.default_rng(seed), candidates(count, seed)
-    for field in (found.boxes, found.scores, found.factors):
-        odd = rng.random(field.shape) < share * rng.integers(2)
-        field[odd] = rng.choice(ODD[rng.integers(4) :], odd.sum())
+def test_any_values_give_finite_detections_or_an_error(seed, count, fraction, nms, postproc):
+    rng, instances = np.random.default_rng(seed), candidates(count, seed)
+    for field in (instances.boxes, instances.scores, instances.factors):
+        is_extreme = rng.random(field.shape) < fraction * rng.integers(2)
+        field[is_extreme] = rng.choice(EXTREME_VALUES[rng.integers(4) :], is_extreme.sum())
     stages = parse(dict(nms=nms, postproc=postproc), HEAD).stages
     try:
-        kept = pipeline.run(found, stages, weights=[1, 2])
+        kept = pipeline.run(instances, stages, weights=[1, 2])
     except InputError as error:
         assert 'negative' in str(error)
         return

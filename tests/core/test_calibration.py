@@ -20,9 +20,9 @@ POINTS = [(0.05, 0.2), (0.3, 0.9), (0.8, 0.93)]
 NMS = dict(type='nms', iou_threshold=0.5)
 
 
-def run(found, nms, max_per_img=None, **postproc):
+def run(instances, nms, max_per_img=None, **postproc):
     cfg = dict(nms=nms, max_per_img=max_per_img, postproc=postproc)
-    return pipeline.run(found, parse(cfg, HEAD).stages)
+    return pipeline.run(instances, parse(cfg, HEAD).stages)
 
 
 def test_the_map_by_hand():
@@ -36,19 +36,19 @@ def test_the_map_by_hand():
     'nms', [None, NMS, *(dict(type=name) for name in ('soft_nms', 'matrix_nms', 'wbf'))]
 )
 def test_it_maps_the_final_scores_and_conf_thr_tests_the_new_ones(nms):
-    found = Instances(*clustered_boxes(400, 0, 3))
-    plain = run(found, nms, voting='paa')
-    mapped = run(found, nms, voting='paa', calibration=POINTS)
+    instances = Instances(*clustered_boxes(400, 0, 3))
+    plain = run(instances, nms, voting='paa')
+    mapped = run(instances, nms, voting='paa', calibration=POINTS)
     assert np.array_equal(mapped.indices, plain.indices)
     assert np.array_equal(mapped.boxes, plain.boxes)
     assert np.array_equal(mapped.scores, ScoreMap(POINTS)(plain.scores))
     # Thresholds that equal a score, and that miss one by the last bit.
     for toward in (0, 1):
-        floors = np.float32([mapped.scores[mapped.labels == c][3] for c in range(3)])
-        floors = np.nextafter(floors, np.float32(1)) if toward else floors
-        cut = run(found, nms, 11, calibration=POINTS, conf_thr=floors.tolist())
+        thresholds = np.float32([mapped.scores[mapped.labels == c][3] for c in range(3)])
+        thresholds = np.nextafter(thresholds, np.float32(1)) if toward else thresholds
+        cut = run(instances, nms, 11, calibration=POINTS, conf_thr=thresholds.tolist())
         assert np.array_equal(
-            cut.indices, mapped.indices[mapped.scores >= floors[mapped.labels]][:11]
+            cut.indices, mapped.indices[mapped.scores >= thresholds[mapped.labels]][:11]
         )
 
 
@@ -81,7 +81,7 @@ def test_a_map_that_could_change_a_ranking_is_refused(points, message):
     'truth', [np.sqrt, lambda s: s**4, lambda s: np.clip(3 * s - 0.3, 0.02, 0.8)]
 )
 @pytest.mark.parametrize('count, gap', [(100, 0.08), (20_000, 0.02)])
-def test_the_fit_finds_the_share_that_is_right(truth, count, gap):
+def test_the_fit_recovers_the_true_precision(truth, count, gap):
     rng = np.random.default_rng(0)
     scores, unseen = rng.random(count) ** 2, rng.random(5000) ** 2
     points = calibration.fit(scores, rng.random(count) < truth(scores))
@@ -103,11 +103,11 @@ def test_any_data_gives_a_valid_map_that_keeps_scores_apart(rows):
 
 def test_weights_count_as_repeats():
     rng = np.random.default_rng(0)
-    scores, right, weights = rng.random(50), rng.random(50) < 0.3, rng.integers(0, 4, 50)
-    repeated = calibration.fit(scores.repeat(weights), right.repeat(weights))
-    np.testing.assert_allclose(calibration.fit(scores, right, weights), repeated, atol=2e-5)
+    scores, is_correct, weights = rng.random(50), rng.random(50) < 0.3, rng.integers(0, 4, 50)
+    repeated = calibration.fit(scores.repeat(weights), is_correct.repeat(weights))
+    np.testing.assert_allclose(calibration.fit(scores, is_correct, weights), repeated, atol=2e-5)
     with pytest.raises(InputError, match='for each detection'):
-        calibration.fit(scores, right[1:])
+        calibration.fit(scores, is_correct[1:])
 
 
 def test_reliability_by_hand():

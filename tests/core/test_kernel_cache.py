@@ -55,7 +55,7 @@ def test_a_full_disk_only_costs_time(tmp_path, monkeypatch, caplog, is_damaged):
     assert caplog.text.count(str(tmp_path)) == 1
 
 
-def test_without_the_compiler_a_call_says_so(monkeypatch):
+def test_a_call_with_the_jit_disabled_raises(monkeypatch):
     monkeypatch.setattr(numba.config, 'DISABLE_JIT', True)
     double = as_in_a_new_process()
     with pytest.raises(OptionError, match='NUMBA_DISABLE_JIT'):

@@ -20,7 +20,7 @@ NAMES = ['person', 'bicycle', 'car']
 NMS = dict(type='nms', iou_threshold=0.5)
 
 
-def own(**keys):
+def with_postproc(**keys):
     return dict(nms=NMS, postproc=keys)
 
 
@@ -55,29 +55,32 @@ def own(**keys):
         (dict(nms=dict(type='wbf', conf_type='mean')), 'choose from avg, max'),
         (dict(nms=dict(type='nms_rotated', iou_threshold=50)), 'from 0 to 1'),
         (dict(nms='nms'), 'give a dict'),
-        (own(max_per_clas=1), "did you mean 'max_per_class'"),
-        (own(fusion='root'), 'product, sqrt, power, none'),
-        (own(exponents=(1, 2)), "needs fusion='power'"),
-        (own(fusion='power', exponents=(0, 0)), 'above 0'),
-        (own(fusion='power', exponents=(-1, 1)), 'from 0'),
-        (own(multi_label='no'), 'True or False'),
-        (own(consensus=2), 'consensus=2.*from 0 to 1'),
-        (own(consensus=True), 'consensus=True'),
-        (own(voting_iou=0.5), 'needs voting'),
-        (own(box_correction=0.1), 'four fractions'),
-        (own(box_correction=(0, 0, 0)), 'four fractions'),
-        (own(box_correction=(-2, -1, 2, 1)), 'from -0.5 to 0.5'),
-        (own(box_correction=[(0, 0, 0, 0.1)] * 4), '4 entries, but there are 3 classes'),
-        (own(conf_thr=[0.1, 0.2]), '2 entries, but there are 3 classes'),
-        (own(conf_thr={3: 0.1}), 'from 0 to 2'),
-        (own(conf_thr=dict(person=0.1)), 'give class_names'),
-        (own(conf_thr=dict(persn=0.1), class_names=NAMES), "'persn'.*did you mean 'person'"),
-        (own(conf_thr=dict(a=0.1), class_names=['a', 'b', 'a']), 'share that name'),
-        (own(class_names=NAMES[:2]), '2 names, but there are 3'),
-        (own(class_groups=[0, 1]), 'list of lists'),
-        (own(class_groups=[[0, 1], [1, 2]]), 'listed twice'),
+        (with_postproc(max_per_clas=1), "did you mean 'max_per_class'"),
+        (with_postproc(fusion='root'), 'product, sqrt, power, none'),
+        (with_postproc(exponents=(1, 2)), "needs fusion='power'"),
+        (with_postproc(fusion='power', exponents=(0, 0)), 'above 0'),
+        (with_postproc(fusion='power', exponents=(-1, 1)), 'from 0'),
+        (with_postproc(multi_label='no'), 'True or False'),
+        (with_postproc(consensus=2), 'consensus=2.*from 0 to 1'),
+        (with_postproc(consensus=True), 'consensus=True'),
+        (with_postproc(voting_iou=0.5), 'needs voting'),
+        (with_postproc(box_correction=0.1), 'four fractions'),
+        (with_postproc(box_correction=(0, 0, 0)), 'four fractions'),
+        (with_postproc(box_correction=(-2, -1, 2, 1)), 'from -0.5 to 0.5'),
+        (with_postproc(box_correction=[(0, 0, 0, 0.1)] * 4), '4 entries, but there are 3 classes'),
+        (with_postproc(conf_thr=[0.1, 0.2]), '2 entries, but there are 3 classes'),
+        (with_postproc(conf_thr={3: 0.1}), 'from 0 to 2'),
+        (with_postproc(conf_thr=dict(person=0.1)), 'give class_names'),
+        (
+            with_postproc(conf_thr=dict(persn=0.1), class_names=NAMES),
+            "'persn'.*did you mean 'person'",
+        ),
+        (with_postproc(conf_thr=dict(a=0.1), class_names=['a', 'b', 'a']), 'share that name'),
+        (with_postproc(class_names=NAMES[:2]), '2 names, but there are 3'),
+        (with_postproc(class_groups=[0, 1]), 'list of lists'),
+        (with_postproc(class_groups=[[0, 1], [1, 2]]), 'listed twice'),
         (dict(nms=None, postproc=dict(class_groups=[[0, 1]])), 'needs an nms'),
-        (own(extra_fields=['logits']), 'class_scores, prior_inds, levels'),
+        (with_postproc(extra_fields=['logits']), 'class_scores, prior_inds, levels'),
     ],
 )
 def test_an_error_names_key_value_and_what_is_allowed(cfg, message):
@@ -100,7 +103,7 @@ def test_the_cache_tells_apart_values_that_compare_equal():
     with pytest.raises(OptionError):
         cached(parse, dict(max_per_img=True), HEAD)
     for last in (0.5, 0.6):
-        cfg = own(conf_thr=np.array([0.1, 0.1, last]))
+        cfg = with_postproc(conf_thr=np.array([0.1, 0.1, last]))
         assert cached(parse, cfg, HEAD).stages.limits.conf_thr[2] == np.float32(last)
 
 

@@ -42,8 +42,8 @@ VALUES = {
         torch.randint(12, shape)
     ],
 }
-#: From logits to scores that a head calls activated, although they leave 0..1.
-STRAYS = {
+#: From logits to scores that a head calls activated, although they are outside 0..1.
+OUT_OF_RANGE = {
     'raw': lambda logits: logits,
     'negative': lambda logits: -logits.sigmoid(),
     'large': lambda logits: logits.sigmoid() * 5,
@@ -58,13 +58,16 @@ def batches(draw):
     sizes = [(2, 3), (1, 1)] if classes == 70 else [(11, 13), (3, 2)]
     values, activated = VALUES[draw(st.sampled_from(list(VALUES)))], draw(st.booleans())
     dtype = draw(st.sampled_from([torch.float32, torch.float16, torch.bfloat16, torch.float64]))
-    stray = draw(st.sampled_from([None, *STRAYS.values()]))
+    out_of_range = draw(st.sampled_from([None, *OUT_OF_RANGE.values()]))
     layout = draw(st.sampled_from([torch.contiguous_format, torch.channels_last, 'sliced']))
 
     def make(channels):
         maps = [values((2, anchors * channels, h, w + 1)) for h, w in sizes]
         if activated:
-            maps = [stray(m) if stray and draw(st.booleans()) else m.sigmoid() for m in maps]
+            maps = [
+                out_of_range(m) if out_of_range and draw(st.booleans()) else m.sigmoid()
+                for m in maps
+            ]
         maps = [m.to(dtype)[..., 1:] for m in maps]
         return maps if layout == 'sliced' else [m.contiguous(memory_format=layout) for m in maps]
 
@@ -76,23 +79,23 @@ def batches(draw):
     return Outputs(cls, preds, factor, 5 + classes, activation)
 
 
-def scanned(scan, outputs, selection, fusion, tightness):
-    """The survivors of both images. A tight device sorts, overflows and halves on small inputs."""
+def scanned(scan, outputs, selection, fusion, constants):
+    """Both images' candidates. Small ``constants`` make a device sort, overflow and split."""
     if scan == 'host':
         return list(select.Scanner(outputs, 2).scan(selection, fusion))
     with pytest.MonkeyPatch.context() as patch, counting():
-        for name, value in tightness.items():
+        for name, value in constants.items():
             patch.setattr(device, name, value)
-        patch.setattr(select, 'or_on_host', lambda device, fast, plain: fast())
+        patch.setattr(select, 'or_on_host', lambda device, on_device, on_host: on_device())
         return list(select.Scanner(outputs.mapped(OnDevice), 2).scan(selection, fusion))
 
 
-tightnesses = st.fixed_dictionaries(
+device_constants = st.fixed_dictionaries(
     dict(
-        _SPARE=st.sampled_from([1, 3]),
-        _SURPLUS=st.sampled_from([0, 0, 20]),
-        _ROOM_PER_PRIOR=st.sampled_from([1, 4]),
-        _ROOM_PER_IMAGE=st.sampled_from([0, 8192]),
+        _TOPK_MARGIN=st.sampled_from([1, 3]),
+        _MAX_HOST_SURPLUS=st.sampled_from([0, 0, 20]),
+        _CAPACITY_PER_PRIOR=st.sampled_from([1, 4]),
+        _CAPACITY_PER_IMAGE=st.sampled_from([0, 8192]),
         _MAX_PAIRS=st.sampled_from([2**25, 2**25, 2**25, 100]),
     )
 )
@@ -101,15 +104,15 @@ tightnesses = st.fixed_dictionaries(
 @pytest.mark.filterwarnings('ignore::RuntimeWarning')
 @pytest.mark.parametrize('scan', ['host', 'device'])
 @settings(max_examples=400)
-@given(batches(), selections, fusions, tightnesses)
-def test_scan_and_trim_choose_what_the_reference_does(scan, outputs, selection, fusion, tightness):
+@given(batches(), selections, fusions, device_constants)
+def test_scan_and_trim_choose_what_the_reference_does(scan, outputs, selection, fusion, constants):
     if scan == 'device' and fusion.exponents == (1.4, 0.6):
         # On the CPU alone, torch's general power rounds equal values differently by position.
         fusion = Fusion('power', (2.0, 1.0))
     cls_maps, pred_maps, factor_maps = outputs.separate_maps()
     classes = cls_maps[0].shape[1] // outputs.anchors(0)
-    for image, survivors in enumerate(scanned(scan, outputs, selection, fusion, tightness)):
-        rows = trim(survivors, selection, fusion)
+    for image, candidates in enumerate(scanned(scan, outputs, selection, fusion, constants)):
+        rows = trim(candidates, selection, fusion)
         expected = reference.select(
             [level[image] for level in cls_maps],
             [level[image] for level in factor_maps],
@@ -118,9 +121,9 @@ def test_scan_and_trim_choose_what_the_reference_does(scan, outputs, selection, 
             fusion.fuse,
             outputs.activation == 'none',
         )
-        assert list(map(tuple, survivors.places[rows].tolist())) == expected
+        assert list(map(tuple, candidates.places[rows].tolist())) == expected
         preds = [m[image].float().permute(1, 2, 0).reshape(-1, 4).numpy() for m in pred_maps]
-        for values, (level, prior, _) in zip(survivors.preds[rows], expected):
+        for values, (level, prior, _) in zip(candidates.preds[rows], expected):
             assert np.array_equal(values, preds[level][prior], equal_nan=True)
 
 
@@ -129,8 +132,8 @@ def test_every_half_precision_value_is_read_exactly(dtype):
     every = torch.arange(-(2**15), 2**15).short().view(dtype).view(1, 4, 128, 128)
     outputs = Outputs(Field([torch.zeros(1, 1, 128, 128)]), Field([every]), None, 1)
     selection = Selection(0.0, False, 'cls', None, UNLIMITED, 'cls', 'level', True)
-    (survivors,) = scan_on_host(outputs, scan_rule(selection, Fusion(), False, False), 1)
-    assert np.array_equal(survivors.preds.T, every.float().view(4, -1), equal_nan=True)
+    (candidates,) = scan_on_host(outputs, scan_rule(selection, Fusion(), False, False), 1)
+    assert np.array_equal(candidates.preds.T, every.float().view(4, -1), equal_nan=True)
 
 
 @pytest.mark.parametrize('values', ['normal', 'flat', 'saturated'])
@@ -140,5 +143,5 @@ def test_the_host_scan_keeps_little_more_than_the_limit(values):
         Field([VALUES[values]((1, 80, 60, 60))]), Field([torch.zeros(1, 4, 60, 60)]), None, 80
     )
     selection = Selection(0.001, False, 'cls', None, 1000, 'cls', 'level', True)
-    (survivors,) = scan_on_host(outputs, scan_rule(selection, Fusion(), False, False), 1)
-    assert 1000 <= len(survivors.places) < (30_000 if values == 'saturated' else 1100)
+    (candidates,) = scan_on_host(outputs, scan_rule(selection, Fusion(), False, False), 1)
+    assert 1000 <= len(candidates.places) < (30_000 if values == 'saturated' else 1100)

@@ -58,15 +58,15 @@ limits = st.one_of(
 )
 
 
-def run(found, nms, postproc=(), limits=([0] * CLASSES, [999] * CLASSES, 999)):
+def run(instances, nms, postproc=(), limits=([0] * CLASSES, [999] * CLASSES, 999)):
     postproc = dict(postproc, conf_thr=limits[0], max_per_class=limits[1])
     cfg = dict(nms=nms, max_per_img=limits[2], postproc=postproc)
-    before = [field.copy() for field in reference.arrays(found)]
+    before = [field.copy() for field in reference.arrays(instances)]
     result = pipeline.run(
-        found, parse(cfg, HeadTraits(has_factor=False, num_classes=CLASSES)).stages
+        instances, parse(cfg, HeadTraits(has_factor=False, num_classes=CLASSES)).stages
     )
-    assert all(map(np.array_equal, before, reference.arrays(found)))
-    assert result.labels.tolist() == found.labels[result.indices].tolist()
+    assert all(map(np.array_equal, before, reference.arrays(instances)))
+    assert result.labels.tolist() == instances.labels[result.indices].tolist()
     return result
 
 
@@ -80,85 +80,102 @@ def run(found, nms, postproc=(), limits=([0] * CLASSES, [999] * CLASSES, 999)):
     groupings(),
     limits,
 )
-def test_greedy(method, found, thresholds, metric, offset, floor, grouping, limits):
+def test_greedy(method, instances, thresholds, metric, offset, min_score, grouping, limits):
     nms = dict(grouping[0], iou_threshold=thresholds, metric=metric, offset=offset)
     if method != 'hard':
-        nms.update(type='soft_nms', method=method, sigma=0.4, min_score=floor)
-    groups, each = grouping[2][found.labels], np.array(thresholds)[found.labels]
+        nms.update(type='soft_nms', method=method, sigma=0.4, min_score=min_score)
+    groups, box_thresholds = grouping[2][instances.labels], np.array(thresholds)[instances.labels]
     kept = reference.greedy(
-        found.boxes, found.scores, groups, each, method, metric, offset, 0.4, floor
+        instances.boxes,
+        instances.scores,
+        groups,
+        box_thresholds,
+        method,
+        metric,
+        offset,
+        0.4,
+        min_score,
     )
-    kept = reference.limit(kept, found.labels, *limits)
-    result = run(found, nms, grouping[1], limits)
+    kept = reference.limit(kept, instances.labels, *limits)
+    result = run(instances, nms, grouping[1], limits)
     assert result.indices.tolist() == [index for index, _ in kept]
     np.testing.assert_allclose(result.scores, [score for _, score in kept], rtol=1e-5, atol=1e-30)
-    assert np.array_equal(result.boxes, found.boxes[result.indices])
+    assert np.array_equal(result.boxes, instances.boxes[result.indices])
 
 
 @given(scenes(), st.sampled_from(['linear', 'gaussian']), groupings(), limits)
-def test_matrix(found, kernel, grouping, limits):
+def test_matrix(instances, kernel, grouping, limits):
     nms = dict(grouping[0], type='matrix_nms', kernel=kernel, sigma=1.5, min_score=0.0101)
-    scores = reference.matrix(found.boxes, found.scores, grouping[2][found.labels], kernel, 1.5)
-    result = run(found, nms, grouping[1])
+    scores = reference.matrix(
+        instances.boxes, instances.scores, grouping[2][instances.labels], kernel, 1.5
+    )
+    result = run(instances, nms, grouping[1])
     assert sorted(result.indices) == [i for i, score in enumerate(scores) if score >= 0.0101]
     np.testing.assert_allclose(result.scores, np.array(scores)[result.indices], rtol=1e-5)
     pairs = list(zip(result.indices, result.scores))
     assert pairs == reference.by_score(pairs)
-    limited = run(found, nms, grouping[1], limits)
+    limited = run(instances, nms, grouping[1], limits)
     assert list(zip(limited.indices, limited.scores)) == reference.limit(
-        pairs, found.labels, *limits
+        pairs, instances.labels, *limits
     )
 
 
 @given(scenes(exact=False), per_class(fractions), groupings())
-def test_wbf(found, thresholds, grouping):
-    each = np.array(thresholds)[found.labels]
-    clusters = reference.wbf(found.boxes, found.scores, grouping[2][found.labels], each)
-    result = run(found, dict(grouping[0], type='wbf', iou_threshold=thresholds), grouping[1])
+def test_wbf(instances, thresholds, grouping):
+    box_thresholds = np.array(thresholds)[instances.labels]
+    clusters = reference.wbf(
+        instances.boxes, instances.scores, grouping[2][instances.labels], box_thresholds
+    )
+    result = run(instances, dict(grouping[0], type='wbf', iou_threshold=thresholds), grouping[1])
     assert result.indices.tolist() == list(clusters)
-    assert np.array_equal(result.scores, found.scores[result.indices])
+    assert np.array_equal(result.scores, instances.scores[result.indices])
     np.testing.assert_allclose(result.boxes, list(clusters.values()), rtol=1e-6)
 
 
 @given(scenes(), st.sampled_from(['score', 'paa']), fractions, st.sampled_from(['nms', 'soft_nms']))
-def test_voting(found, method, min_iou, kind):
+def test_voting(instances, method, min_iou, kind):
     nms, few = dict(type=kind, iou_threshold=0.5), ([0] * CLASSES, [9] * CLASSES, 12)
-    plain = run(found, nms, limits=few)
-    result = run(found, nms, dict(voting=method, voting_iou=min_iou), few)
+    plain = run(instances, nms, limits=few)
+    result = run(instances, nms, dict(voting=method, voting_iou=min_iou), few)
     assert np.array_equal(result.indices, plain.indices)
     assert np.array_equal(result.scores, plain.scores)
     for box, before, label in zip(result.boxes, plain.boxes, plain.labels):
-        expected = reference.vote(before, label, *reference.arrays(found), method, min_iou)
+        expected = reference.vote(before, label, *reference.arrays(instances), method, min_iou)
         np.testing.assert_allclose(box, expected, rtol=1e-5, atol=1e-5)
 
 
 @given(scenes(), fractions, groupings())
-def test_consensus(found, weight, grouping):
-    every = run(found, None, dict(consensus=weight))
-    rescored = found.replace(scores=every.scores[np.argsort(every.indices)])
+def test_consensus(instances, weight, grouping):
+    unsuppressed = run(instances, None, dict(consensus=weight))
+    rescored = instances.replace(scores=unsuppressed.scores[np.argsort(unsuppressed.indices)])
     np.testing.assert_allclose(
-        rescored.scores, reference.consensus(*reference.arrays(found), weight), rtol=1e-5
+        rescored.scores, reference.consensus(*reference.arrays(instances), weight), rtol=1e-5
     )
     # The later stages see only the new scores, and groups of classes do not share support.
     nms, later = dict(grouping[0], type='soft_nms'), dict(grouping[1], voting='paa')
-    result = run(found, nms, dict(later, consensus=weight))
-    assert all(map(np.array_equal, result, run(rescored, nms, later)))
+    result = run(instances, nms, dict(later, consensus=weight))
+    expected = run(rescored, nms, later)
+    assert all(map(np.array_equal, reference.arrays(result), reference.arrays(expected)))
 
 
 def test_consensus_takes_a_negative_score_for_zero():
-    found = Instances(np.float32([[0, 0, 9, 9]] * 2), np.float32([1, -1]), np.zeros(2, np.int64))
-    assert run(found, None, dict(consensus=0.5)).scores.tolist() == pytest.approx([0.2**0.5, 0])
+    instances = Instances(
+        np.float32([[0, 0, 9, 9]] * 2), np.float32([1, -1]), np.zeros(2, np.int64)
+    )
+    assert run(instances, None, dict(consensus=0.5)).scores.tolist() == pytest.approx([0.2**0.5, 0])
 
 
 def test_consensus_looks_at_few_pairs_and_refuses_too_many(monkeypatch):
-    found = Instances(*clustered_boxes(50_000, 0))
-    monkeypatch.setattr(base, 'MAX_PAIRS', 60 * len(found.scores))
-    assert len(run(found, None, dict(consensus=1)).scores) == 999
+    instances = Instances(*clustered_boxes(50_000, 0))
+    monkeypatch.setattr(base, 'MAX_PAIRS', 60 * len(instances.scores))
+    assert len(run(instances, None, dict(consensus=1)).scores) == 999
     with pytest.raises(InputError, match='pairs of overlapping boxes'):
-        run(found.replace(boxes=found.boxes[[0] * 50_000]), None, dict(consensus=1))
+        run(instances.replace(boxes=instances.boxes[[0] * 50_000]), None, dict(consensus=1))
 
 
 @given(scenes(), limits)
-def test_no_suppression_still_sorts_and_limits(found, limits):
-    kept = reference.limit(reference.by_score(enumerate(found.scores)), found.labels, *limits)
-    assert run(found, None, limits=limits).indices.tolist() == [index for index, _ in kept]
+def test_no_suppression_still_sorts_and_limits(instances, limits):
+    kept = reference.limit(
+        reference.by_score(enumerate(instances.scores)), instances.labels, *limits
+    )
+    assert run(instances, None, limits=limits).indices.tolist() == [index for index, _ in kept]

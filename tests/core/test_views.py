@@ -26,18 +26,20 @@ def view(*rows):
 
 def merged(views, test_cfg, tta_cfg=None, head=HEAD):
     plan = plan_views((test_cfg, tta_cfg), head)
-    finished = [pipeline.run(each, plan.each) for each in views]
+    finished = [pipeline.run(instances, plan.each) for instances in views]
     return pipeline.run(pool(finished), plan.merged, weights=[1] * len(views))
 
 
 @given(st.integers(0, 2**16), st.sampled_from([1, 17, 200]), st.sampled_from([0, 0.55, 0.75]))
 def test_matched_fusion_equals_the_reference(seed, count, threshold):
     rng = np.random.default_rng(seed)
-    found = Instances(*clustered_boxes(count, seed, 2), sources=rng.integers(3, size=count))
+    instances = Instances(*clustered_boxes(count, seed, 2), sources=rng.integers(3, size=count))
     weights = rng.uniform(0.2, 2, 3)
     stages = parse(dict(nms=dict(WBF, iou_threshold=threshold)), HEAD).stages
-    result = pipeline.run(found, stages, weights=weights)
-    expected = reference.matched_wbf(*reference.arrays(found), found.sources, weights, threshold)
+    result = pipeline.run(instances, stages, weights=weights)
+    expected = reference.matched_wbf(
+        *reference.arrays(instances), instances.sources, weights, threshold
+    )
     assert sorted(result.indices) == sorted(expected)
     for row, box, score in zip(result.indices, result.boxes, result.scores):
         np.testing.assert_allclose([*box, score], expected[row], rtol=1e-6)
@@ -47,15 +49,15 @@ def test_matched_fusion_equals_the_reference(seed, count, threshold):
 @pytest.mark.parametrize('nms', [None, NMS, SOFT, WBF, dict(type='matrix_nms', max_num=20)])
 @pytest.mark.parametrize('tta_cfg', [None, dict(nms=WBF)])
 def test_equal_views_give_what_one_gives(nms, postproc, tta_cfg):
-    found = Instances(*clustered_boxes(300, 0, 3))
-    found.boxes[:2] = (0, 0, 0, 0), (5, 5, 5, 9)
-    found.scores[:2] = 1
+    instances = Instances(*clustered_boxes(300, 0, 3))
+    instances.boxes[:2] = (0, 0, 0, 0), (5, 5, 5, 9)
+    instances.scores[:2] = 1
     cfg = dict(nms=nms, max_per_img=50, postproc=postproc if nms else {})
-    alone = pipeline.run(found, parse(cfg, HEAD).stages)
+    alone = pipeline.run(instances, parse(cfg, HEAD).stages)
     assert all(
         map(
             np.array_equal,
-            reference.arrays(merged([found] * 3, cfg, tta_cfg)),
+            reference.arrays(merged([instances] * 3, cfg, tta_cfg)),
             reference.arrays(alone),
         )
     )

@@ -1,4 +1,4 @@
-"""Parsing once for each distinct config, although users may edit theirs between two calls."""
+"""Caching parsed configs by content, because users may edit a config between two calls."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _parsed: dict[Hashable, Any] = {}
 on_change.append(_parsed.clear)
 
 
-def _snapshot(value: Any) -> Any:
+def _snapshot(value: object) -> object:
     """A key that is equal only for configs of the same content and types."""
     kind = type(value)
     if kind in _PLAIN:
@@ -29,16 +29,16 @@ def _snapshot(value: Any) -> Any:
         return (kinds, tuple(value)) if _PLAIN.issuperset(kinds) else tuple(map(_snapshot, value))
     if isinstance(value, (np.ndarray, np.generic)):
         return kind, _snapshot(value.tolist())
-    meant = resolved(value)
-    if meant is not value:
-        return _snapshot(meant)
+    built = resolved(value)
+    if built is not value:
+        return _snapshot(built)
     if isinstance(value, Mapping) or hasattr(value, 'items'):
         return _snapshot(dict(value.items()))
     return kind, value if isinstance(value, Hashable) else repr(value)
 
 
-def cached(parser: Callable[..., T], cfg: Any, *context: Hashable) -> T:
-    """``parser(cfg, *context)``, from memory if the same was asked before."""
+def cached(parser: Callable[..., T], cfg: object, *context: Hashable) -> T:
+    """``parser(cfg, *context)``, cached by the content of ``cfg``."""
     key = (parser, _snapshot(cfg), context)
     result = _parsed.get(key, _parsed)
     if result is _parsed:

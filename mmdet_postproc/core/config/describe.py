@@ -16,16 +16,16 @@ def format_value(value: object, names: Sequence[str] = ()) -> str:
 
     Args:
         value: None, ``UNLIMITED`` and minus infinity all read as 'none'.
-        names: The classes' names. Without them they go by their labels.
+        names: The classes' names. Without them the label indices are shown.
     """
     if isinstance(value, np.ndarray):
         entries = [format_value(entry) for entry in value.tolist()] or ['none']
-        usual = max(sorted(set(entries)), key=entries.count)
+        most_common = max(sorted(set(entries)), key=entries.count)
         named = zip(names or [f'class {label}' for label in range(len(entries))], entries)
-        if entries.count(usual) == 1 < len(entries):
+        if entries.count(most_common) == 1 < len(entries):
             return ', '.join(f'{name}: {entry}' for name, entry in named)
-        others = ', '.join(f'{name}: {entry}' for name, entry in named if entry != usual)
-        return f'{usual} ({others})' if others else usual
+        others = ', '.join(f'{name}: {entry}' for name, entry in named if entry != most_common)
+        return f'{most_common} ({others})' if others else most_common
     if isinstance(value, list):
         return f'({", ".join(map(format_value, value))})'
     if value is None or value in (UNLIMITED, -np.inf):
@@ -34,6 +34,6 @@ def format_value(value: object, names: Sequence[str] = ()) -> str:
 
 
 def first_classes(items: Sequence[str]) -> str:
-    """A list with an item for each class, cut short if it is long."""
+    """Join one item for each class with commas, truncating a long list."""
     listed, rest = ', '.join(items[:_MAX_LISTED]), len(items) - _MAX_LISTED
     return f'{listed} and {rest} more classes' if rest > 0 else listed

@@ -2,26 +2,33 @@
 
 from __future__ import annotations
 
+import math
 import numbers
-from typing import Any, Callable, Mapping
+from typing import Callable, Mapping, TypeVar
 
 import numpy as np
 
 from . import values
 from .values import is_sequence, refuse
 
+T = TypeVar('T')
+
 
 class Classes:
     """The classes that options may refer to, by index or by name.
 
-    With ``open_ended``, ``count`` is only how many classes the input at hand shows, and options
-    may speak of more.
+    Args:
+        count: The number of classes, or None if it is unknown.
+        names: The unchecked ``class_names``.
+        key: The name of ``names`` in error messages.
+        open_ended: ``count`` covers only the labels in the current input, so options may refer to
+            more classes.
     """
 
     def __init__(
         self,
         count: int | None,
-        names: Any = None,
+        names: object = None,
         key: str = 'class_names',
         open_ended: bool = False,
     ) -> None:
@@ -36,13 +43,14 @@ class Classes:
         for index, name in enumerate(() if names is None else names):
             self.indices.setdefault(str(name), []).append(index)
 
-    def count(self, key: str, value: Any) -> int:
+    def count(self, key: str, value: object) -> int:
+        """The number of classes. If it is unknown, raise an error about ``key`` and ``value``."""
         if self.known_count is None:
             refuse(key, value, 'the number of classes is unknown: give class_names')
         return self.known_count
 
-    def index(self, key: str, name: Any) -> int:
-        """A name comes before a string of digits, as ``--cfg-options`` spells an index."""
+    def index(self, key: str, name: object) -> int:
+        """The index of a class. A string of digits, as from ``--cfg-options``, is tried last."""
         if isinstance(name, str) and name in self.indices:
             if len(self.indices[name]) > 1:
                 refuse(key, name, f'classes {self.indices[name]} share that name: use an index')
@@ -54,17 +62,17 @@ class Classes:
                 refuse(key, name, f'not in class_names; {values.suggestion(name, self.indices)}')
             name = int(name)
         count = self.count(key, name)
-        is_index = isinstance(name, numbers.Integral) and not isinstance(name, bool)
-        if not (is_index and name >= 0 and (name < count or self.open_ended)):
+        stop = math.inf if self.open_ended else count
+        if not (isinstance(name, numbers.Integral) and values.is_number(name) and 0 <= name < stop):
             refuse(key, name, f'give a class name, or an index from 0 to {count - 1}')
         return int(name)
 
     def table(
-        self, key: str, value: Any, check: Callable[[str, Any], Any], default: Any
-    ) -> list[Any]:
+        self, key: str, value: object, check: Callable[[str, object], T], default: T | None
+    ) -> list[T]:
         """One checked entry for each class, or one entry if ``value`` is a single value.
 
-        ``default`` is for the classes that a mapping leaves out; None means that it must not.
+        ``default`` is for the classes that a mapping omits. With None, omitting one is an error.
         """
         if is_sequence(value):
             count = self.count(key, value)
@@ -73,22 +81,22 @@ class Classes:
             return [check(f'{key}[{i}]', item) for i, item in enumerate(value)]
         if not isinstance(value, Mapping):
             return [check(key, value)]
-        given = values.section(key, value)
-        if 'default' in given:
+        entries = values.section(key, value)
+        if 'default' in entries:
             if 'default' in self.indices:
                 refuse(key, value, "a class is named 'default': give a list instead")
-            default = check(f'{key}.default', given.pop('default'))
+            default = check(f'{key}.default', entries.pop('default'))
         table = [default] * self.count(key, value)
         # A later key wins, as it is the one that a child config or --cfg-options added.
-        for name, item in given.items():
+        for name, item in entries.items():
             index, item = self.index(key, name), check(f'{key}.{name}', item)
             if index < len(table):
                 table[index] = item
         if None in table:
             refuse(key, value, f"class {table.index(None)} has no value: add it, or a 'default'")
-        return table
+        return [entry for entry in table if entry is not None]
 
-    def groups(self, key: str, value: Any) -> np.ndarray:
+    def groups(self, key: str, value: object) -> np.ndarray:
         """The group of each class. A class that is in no group is a group of its own."""
         if not (is_sequence(value) and all(is_sequence(group) for group in value)):
             refuse(key, value, 'give a list of lists of classes')

@@ -1,4 +1,4 @@
-"""Telling a misspelt key from one that other code reads."""
+"""Distinguishing a misspelt key from one that other code reads."""
 
 from __future__ import annotations
 
@@ -14,15 +14,15 @@ _MIN_LENGTH = 4
 def misspelt_key(name: str, known: Iterable[str]) -> str | None:
     """The known key from which ``name`` differs only in case, abbreviations and one typing error.
 
-    A name with one more word or a digit, such as ``kp_score_thr``, is a key of its own.
+    A name with one more word or a digit, such as ``kp_score_thr``, is a different key.
     """
-    spelled = name.lower()
+    normalised = name.lower()
     for pattern, short in _ABBREVIATIONS.items():
-        spelled = re.sub(pattern, short, spelled)
-    if any(map(str.isdigit, spelled)):
+        normalised = re.sub(pattern, short, normalised)
+    if any(map(str.isdigit, normalised)):
         return None
     for key in known:
-        if spelled == key or (len(key) >= _MIN_LENGTH and _is_one_edit(spelled, key)):
+        if normalised == key or (len(key) >= _MIN_LENGTH and _is_one_edit(normalised, key)):
             return key
     return None
 

@@ -1,1 +1,1 @@
-"""The compiled loops. They trust their arguments: the modules of ``core`` check them."""
+"""The numba kernels. They check no arguments: their callers in ``core`` do."""

@@ -1,6 +1,6 @@
 """How kernels are compiled and cached.
 
-This file and ``simd`` use numba's internals, so ``setup.cfg`` asks for the versions tested.
+This file and ``simd`` use numba's internals, so ``setup.cfg`` pins the tested versions.
 """
 
 from __future__ import annotations
@@ -21,13 +21,13 @@ from ...errors import OptionError
 # calls. A digest of them all in the cache's file names keeps stale machine code from loading.
 _SOURCES = b''.join(path.read_bytes() for path in sorted(Path(__file__).parent.glob('*.py')))
 _DIGEST = hashlib.sha256(_SOURCES + repr(numba.config.BOUNDSCHECK).encode()).hexdigest()[:10]
-_OPTIONS: dict[str, Any] = dict(error_model='numpy', no_cfunc_wrapper=True)
+_OPTIONS: dict[str, object] = dict(error_model='numpy', no_cfunc_wrapper=True)
 
 
 class _OptionalCache(FunctionCache):
     """numba's cache, except that a damaged file or a full disk only costs a compilation."""
 
-    def load_overload(self, sig: Any, target_context: Any) -> Any:
+    def load_overload(self, sig: object, target_context: object) -> object:
         try:
             return super().load_overload(sig, target_context)
         except Exception:  # unpickling a damaged file can raise anything
@@ -35,7 +35,7 @@ class _OptionalCache(FunctionCache):
                 self.flush()  # saving reads the index first
             return None
 
-    def save_overload(self, sig: Any, data: Any) -> None:
+    def save_overload(self, sig: object, data: object) -> None:
         try:
             super().save_overload(sig, data)
         except Exception as error:
@@ -50,7 +50,7 @@ def _log_unsaved_once(folder: str, reason: str) -> None:
     )
 
 
-def _refuse_to_interpret(*args: Any) -> NoReturn:
+def _raise_jit_disabled(*args: object) -> NoReturn:
     raise OptionError(
         'NUMBA_DISABLE_JIT is set, but the kernels of mmdet_postproc use vector instructions and '
         'only run compiled: unset it'
@@ -64,10 +64,10 @@ def kernel(function: Callable[..., Any]) -> Any:
     signatures at the same moment can overwrite each other's entry in numba's cache.
     """
     if numba.config.DISABLE_JIT:
-        return _refuse_to_interpret
+        return _raise_jit_disabled
     function.__qualname__ += f'_{_DIGEST}'
     compiled = numba.njit(nogil=True, **_OPTIONS)(function)
-    # Where neither the install nor the home folder is writable, each process compiles anew.
+    # Where neither the install nor the home folder is writable, each process compiles again.
     with contextlib.suppress(RuntimeError):
         compiled._cache = _OptionalCache(function)
     return compiled

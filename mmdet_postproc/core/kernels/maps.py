@@ -1,4 +1,4 @@
-"""Reading a head's output maps in the layout and float type they arrive in."""
+"""Reading a head's output maps in place, in their original layout and dtype."""
 
 from __future__ import annotations
 
@@ -8,15 +8,15 @@ import numpy as np
 from numba import carray
 
 from .jit import helper, leaf
-from .simd import FLOAT32, WORD, bytes_at, keep_larger, lowest_bit, reaching, value_at
+from .simd import FLOAT32, LANES, at_least_mask, bytes_at, lowest_bit, update_max, value_at
 
 
 class Map(NamedTuple):
     """One image's part of an output map: channels ``first`` to ``first + size`` of each prior."""
 
     raw: np.ndarray  # its bytes
-    kind: int  # simd.FLOAT32, FLOAT16 or BFLOAT16
-    planar: bool  # channels first, as opposed to channels last
+    dtype: int  # simd.FLOAT32, FLOAT16 or BFLOAT16
+    channels_first: bool  # NCHW, as opposed to NHWC
     cells: int  # height * width
     anchors: int  # priors in a cell
     width: int  # channels of a prior
@@ -26,61 +26,74 @@ class Map(NamedTuple):
 
 @helper
 def map_at(layouts: np.ndarray, addresses: np.ndarray, row: int, image: int) -> Map:
-    # A slice of the whole tensor, so that a bounds check also sees an image that is not there.
+    """The map that row ``row`` of ``layouts`` describes, for one image."""
+    # Slice the whole tensor, so that a bounds check also catches an image index out of range.
     length = layouts[row, 7]
     raw = carray(bytes_at(addresses[row]), layouts[row, 8])[image * length : (image + 1) * length]
-    kind, planar, cells, anchors = (
+    dtype, channels_first, cells, anchors = (
         layouts[row, 0],
         layouts[row, 1],
         layouts[row, 2],
         layouts[row, 3],
     )
     return Map(
-        raw, kind, planar != 0, cells, anchors, layouts[row, 4], layouts[row, 5], layouts[row, 6]
+        raw,
+        dtype,
+        channels_first != 0,
+        cells,
+        anchors,
+        layouts[row, 4],
+        layouts[row, 5],
+        layouts[row, 6],
     )
 
 
 @leaf
-def split(number: int, radix: int) -> tuple[int, int]:
-    high = np.int64(np.uint64(number) // np.uint64(radix))
-    return high, number - high * radix
+def fast_divmod(number: int, divisor: int) -> tuple[int, int]:
+    """``divmod`` for non-negative numbers, without the cost of Python's sign rules."""
+    quotient = np.int64(np.uint64(number) // np.uint64(divisor))
+    return quotient, number - quotient * divisor
 
 
 @leaf
 def _index(source: Map, cell: int, anchor: int, channel: int) -> int:
     channel += anchor * source.width + source.first
-    if source.planar:
+    if source.channels_first:
         return channel * source.cells + cell
     return cell * source.anchors * source.width + channel
 
 
 @leaf
 def read(source: Map, cell: int, anchor: int, channel: int) -> float:
-    return value_at(source.raw, _index(source, cell, anchor, channel), source.kind)
+    return value_at(source.raw, _index(source, cell, anchor, channel), source.dtype)
 
 
 @leaf
 def factor_at(factors: Map, cell: int, anchor: int) -> float:
+    """A prior's raw score factor, or infinity if the head has none."""
     return read(factors, cell, anchor, 0) if factors.size else np.float32(np.inf)
 
 
 @leaf
-def last_word(source: Map) -> int:
-    """The last index from which ``WORD`` values can be read at once."""
-    return (len(source.raw) >> (2 if source.kind == FLOAT32 else 1)) - WORD
+def last_vector_start(source: Map) -> int:
+    """The last index from which ``LANES`` values can be read at once."""
+    return (len(source.raw) >> (2 if source.dtype == FLOAT32 else 1)) - LANES
 
 
 @leaf
 def _best_class(cls: Map, cell: int, anchor: int, classes: int) -> tuple[float, int, bool]:
-    """Of one prior. Where its classes lie side by side, those below the best so far are skipped."""
+    """The maximum over one prior's classes, its label, and whether there is a NaN.
+
+    If the classes are contiguous, a vector comparison skips those below the running maximum.
+    """
     top, top_label, has_nan = read(cls, cell, anchor, 0), 0, False
-    for start in range(0, classes, WORD):
-        at, size = _index(cls, cell, anchor, start), min(WORD, classes - start)
-        skips = not cls.planar and at <= last_word(cls)
-        mask = -1 if size == WORD else (1 << size) - 1
+    for start in range(0, classes, LANES):
+        at, size = _index(cls, cell, anchor, start), min(LANES, classes - start)
+        can_skip = not cls.channels_first and at <= last_vector_start(cls)
+        mask = -1 if size == LANES else (1 << size) - 1
         while True:
-            if skips:
-                mask &= reaching(cls.raw, at, cls.kind, top)
+            if can_skip:
+                mask &= at_least_mask(cls.raw, at, cls.dtype, top)
             if not mask:
                 break
             label = start + lowest_bit(mask)
@@ -94,20 +107,24 @@ def _best_class(cls: Map, cell: int, anchor: int, classes: int) -> tuple[float, 
 
 @helper
 def best_classes(cls: Map, factors: Map, factor_thr: float) -> tuple[Map, np.ndarray, bool]:
-    """A map of each prior's largest value that is not NaN, the first class with that value (by
-    anchor, then cell), and whether there were NaNs. A prior below ``factor_thr`` may get any."""
+    """The maximum over the classes of each prior, ignoring NaNs.
+
+    Returns a one-channel map of the maxima, their labels (indexed by anchor, then cell; the first
+    label wins a tie), and whether there was a NaN. The result is arbitrary for a prior whose factor
+    is below ``factor_thr``.
+    """
     size = cls.anchors * cls.cells
     best, labels, nans = np.full(size, np.nan, np.float32), np.zeros(size, np.int32), 0
     for anchor in range(cls.anchors):
-        first, whole = anchor * cls.cells, cls.planar and cls.cells >= WORD
-        for label in range(cls.size if whole else 0):
+        first, vectorise = anchor * cls.cells, cls.channels_first and cls.cells >= LANES
+        for label in range(cls.size if vectorise else 0):
             row = _index(cls, 0, anchor, label)
-            for start in range(0, cls.cells, WORD):
-                cell = min(start, cls.cells - WORD)  # the last word overlaps the one before
-                nans |= keep_larger(
-                    cls.raw, row + cell, cls.kind, label, best, labels, first + cell
+            for start in range(0, cls.cells, LANES):
+                cell = min(start, cls.cells - LANES)  # the last vector overlaps the one before
+                nans |= update_max(
+                    cls.raw, row + cell, cls.dtype, label, best, labels, first + cell
                 )
-        for cell in range(0 if whole else cls.cells):
+        for cell in range(0 if vectorise else cls.cells):
             classes = 0 if factor_at(factors, cell, anchor) < factor_thr else cls.size
             top, label, has_nan = _best_class(cls, cell, anchor, classes)
             best[first + cell], labels[first + cell], nans = top, label, nans | has_nan
@@ -128,14 +145,15 @@ def gather(
     values: np.ndarray,
     rows: np.ndarray,
 ) -> None:
+    """Write each slot's prior and label, class value and factor, and box predictions."""
     for i in range(len(slots)):
-        prior, label = split(slots[i], cls.size)
-        cell, anchor = split(prior, cls.anchors)
+        prior, label = fast_divmod(slots[i], cls.size)
+        cell, anchor = fast_divmod(prior, cls.anchors)
         places[i, 1], places[i, 2] = prior, label
         values[0, i], values[1, i] = (
             read(cls, cell, anchor, label),
             factor_at(factors, cell, anchor),
         )
-        at, step = _index(preds, cell, anchor, 0), preds.cells if preds.planar else 1
+        at, step = _index(preds, cell, anchor, 0), preds.cells if preds.channels_first else 1
         for channel in range(preds.size):
-            rows[i, channel] = value_at(preds.raw, at + channel * step, preds.kind)
+            rows[i, channel] = value_at(preds.raw, at + channel * step, preds.dtype)

@@ -1,14 +1,14 @@
-"""How much two boxes overlap. A box is a tuple (x1, y1, x2, y2) of float32 or float64."""
+"""IoU, DIoU and IoS of two boxes. A box is a tuple (x1, y1, x2, y2) of float32 or float64."""
 
 from __future__ import annotations
 
-from typing import Any, Tuple
+from typing import Tuple
 
 import numpy as np
 
 from .jit import leaf
 
-Box = Tuple[Any, Any, Any, Any]
+Box = Tuple[float, float, float, float]
 
 IOU, DIOU, IOS = range(3)
 METRICS = {'iou': IOU, 'diou': DIOU, 'ios': IOS}
@@ -21,20 +21,20 @@ def box_at(boxes: np.ndarray, row: int) -> Box:
 
 
 @leaf
-def area(box: Box, offset: Any) -> Any:
+def area(box: Box, offset: float) -> float:
     return (box[2] - box[0] + offset) * (box[3] - box[1] + offset)
 
 
 @leaf
-def overlap(a: Box, b: Box, metric: int, offset: Any) -> Any:
-    """A value in 0..1. Boxes that share no area give 0, and so does a negative DIoU."""
+def overlap(a: Box, b: Box, metric: int, offset: float) -> float:
+    """The metric's value in 0..1. Disjoint boxes give 0, and so does a negative DIoU."""
     width = min(a[2], b[2]) - max(a[0], b[0]) + offset
     height = min(a[3], b[3]) - max(a[1], b[1]) + offset
-    shared = max(width, ZERO) * max(height, ZERO)
+    intersection = max(width, ZERO) * max(height, ZERO)
     if metric == IOS:
-        value = shared / min(area(a, offset), area(b, offset))
+        value = intersection / min(area(a, offset), area(b, offset))
     else:
-        value = shared / (area(a, offset) + area(b, offset) - shared)
+        value = intersection / (area(a, offset) + area(b, offset) - intersection)
     if metric == DIOU:
         half = np.float32(0.5)
         dx = ((a[0] - b[0]) + (a[2] - b[2])) * half
@@ -46,8 +46,8 @@ def overlap(a: Box, b: Box, metric: int, offset: Any) -> Any:
 
 
 @leaf
-def area_needed(box: Box, threshold: float, metric: int, offset: Any) -> float:
-    """Any box whose overlap with ``box`` is positive and reaches ``threshold`` shares more."""
+def min_intersection(box: Box, threshold: float, metric: int, offset: float) -> float:
+    """A lower bound on the intersection with any box whose overlap reaches ``threshold``."""
     if metric == IOS:
         return 0.0
     return max(0.999 * threshold * area(box, offset), 0.0)

@@ -1,4 +1,4 @@
-"""Sorting and selection in linear time. numba's sorts are slower and take seconds to compile."""
+"""Radix sort and quickselect. numba's sorts are slower and take seconds to compile."""
 
 from __future__ import annotations
 
@@ -10,13 +10,14 @@ from .simd import float_bits
 
 @leaf
 def score_rank(score: float) -> int:
-    """An integer in the range of int32 that orders as the float32 ``score`` does."""
+    """An integer in the range of int32 with the same ordering as the float32 ``score``."""
     bits = float_bits(score)
     return bits if bits >= 0 else -(bits & 0x7FFFFFFF)
 
 
 @helper
-def counting(count: int) -> np.ndarray:
+def arange(count: int) -> np.ndarray:
+    """The int64 indices from 0 to ``count - 1``."""
     order = np.empty(count, np.int64)
     for i in range(count):
         order[i] = i
@@ -25,25 +26,25 @@ def counting(count: int) -> np.ndarray:
 
 @helper
 def sort_by(keys: np.ndarray, order: np.ndarray) -> np.ndarray:
-    """Reorder the indices ``order`` by rising ``keys[index]``, stably and in place."""
+    """Sort the indices ``order`` by ascending ``keys[index]``, stably and in place."""
     count = len(order)
     lowest = highest = keys[order[0]] if count else 0
     for index in order:
         lowest, highest = min(lowest, keys[np.uint64(index)]), max(highest, keys[np.uint64(index)])
     bits = 64 if highest - lowest < 0 else _bit_length(highest - lowest)
     digit = 8 if count < 1024 else 11
-    packed, spare = np.empty(count, np.int64), np.empty(count, np.int64)
+    packed, scratch = np.empty(count, np.int64), np.empty(count, np.int64)
     starts = np.empty(1 << digit, np.int32)
-    # An index rides in the low half of a word and 32 bits of its key in the high half.
-    for done in range(0, bits, 32):
+    # Each int64 packs an index in its low half and 32 bits of its key in its high half.
+    for sorted_bits in range(0, bits, 32):
         for i in range(count):
-            packed[i] = (keys[np.uint64(order[i])] - lowest) >> done << 32 | order[i]
-        todo = min(bits - done, 32)
-        passes = (todo + digit - 1) // digit
-        width = (todo + passes - 1) // passes
-        for shift in range(32, 32 + todo, width):
-            _sort_by_digit(packed, spare, starts, shift, (1 << min(width, 64 - shift)) - 1)
-            packed, spare = spare, packed
+            packed[i] = (keys[np.uint64(order[i])] - lowest) >> sorted_bits << 32 | order[i]
+        key_bits = min(bits - sorted_bits, 32)
+        passes = (key_bits + digit - 1) // digit
+        width = (key_bits + passes - 1) // passes
+        for shift in range(32, 32 + key_bits, width):
+            _sort_by_digit(packed, scratch, starts, shift, (1 << min(width, 64 - shift)) - 1)
+            packed, scratch = scratch, packed
         for i in range(count):
             order[i] = packed[i] & 0xFFFFFFFF
     return order
@@ -61,22 +62,23 @@ def _bit_length(value: int) -> int:
 def _sort_by_digit(
     source: np.ndarray, target: np.ndarray, starts: np.ndarray, shift: int, mask: int
 ) -> None:
+    """One counting-sort pass of the radix sort."""
     for digit in range(mask + 1):
         starts[digit] = 0
-    for word in source:
-        starts[np.uint64(word >> shift & mask)] += 1
+    for item in source:
+        starts[np.uint64(item >> shift & mask)] += 1
     total = 0
     for digit in range(mask + 1):
         starts[digit], total = total, total + starts[digit]
-    for word in source:
-        at = np.uint64(word >> shift & mask)
-        target[np.uint64(starts[at])] = word
+    for item in source:
+        at = np.uint64(item >> shift & mask)
+        target[np.uint64(starts[at])] = item
         starts[at] += 1
 
 
 @helper
 def sort_by_score(scores: np.ndarray, order: np.ndarray) -> np.ndarray:
-    """Like ``sort_by``, by falling float32 score."""
+    """Like ``sort_by``, by descending float32 score."""
     keys = np.empty(len(scores), np.int64)
     for i in range(len(scores)):
         keys[i] = -score_rank(scores[i])
@@ -85,13 +87,14 @@ def sort_by_score(scores: np.ndarray, order: np.ndarray) -> np.ndarray:
 
 @leaf
 def kth_largest(values: np.ndarray, count: int, k: int) -> float:
-    """The k-th largest of ``values[:count]``, from k = 1. Scrambles ``values``.
+    """The k-th largest of ``values[:count]``, counting from 1. Overwrites ``values``.
 
-    Each round drops its pivot, so this ends even where a NaN or too large a k leaves no answer.
+    Each round drops its pivot, so this terminates even with NaNs or with k above ``count``. The
+    result is then minus infinity.
     """
     state = count
     while count > 0:
-        state = (state * 1103515245 + 12345) & 0x7FFFFFFF  # pivots that no input order defeats
+        state = (state * 1103515245 + 12345) & 0x7FFFFFFF  # pseudo-random pivots
         pivot = values[(state >> 4) % count]
         above = equal = 0
         for i in range(count):

@@ -1,10 +1,10 @@
-"""A spatial index that finds the boxes of one group that overlap a given box.
+"""A packed R-tree that finds the boxes of one group that overlap a query box.
 
-Boxes are sorted by group and then along a Z-order curve, and packed into a tree of ``FAN`` slots
-a block. A slot of a leaf block holds one box; any other slot holds the bounds of a whole block.
-Blocks are numbered as in a heap, so slot ``s`` bounds block ``s + 1``. A box's place in the sorted
-order is its *position*. One vector instruction tests a block, and one huge box widens only the
-slots above it. A box can be asleep: searches then skip it, and whole blocks that are asleep.
+Boxes are sorted by group and then along a Z-order curve, and packed into blocks of ``FANOUT``
+slots. A slot of a leaf block holds one box; any other slot holds the bounding box of a whole block.
+Blocks are numbered as in a heap, so slot ``s`` bounds block ``s + 1``. A box's index in the sorted
+order is its *position*. One vector instruction tests a block, and one huge box widens only its
+ancestors. Searches skip inactive boxes, and blocks that have no active box.
 """
 
 from __future__ import annotations
@@ -15,8 +15,8 @@ import numpy as np
 
 from .jit import helper, leaf
 from .overlap import Box, box_at
-from .simd import FAN, lowest_bit, overlapping
-from .sorting import counting, kth_largest, sort_by
+from .simd import FANOUT, lowest_bit, overlap_mask
+from .sorting import arange, kth_largest, sort_by
 
 _SAMPLES = 48
 
@@ -26,36 +26,36 @@ class Tree(NamedTuple):
     order: np.ndarray  # position -> index of the box
     positions: np.ndarray  # index of the box -> position
     spans: np.ndarray  # position -> first and last position of its group
-    corners: np.ndarray  # for each block: FAN x1, FAN y1, FAN x2, FAN y2
-    awake: np.ndarray  # for each block: a bit a slot
-    found: np.ndarray  # the work list of `search`
+    corners: np.ndarray  # for each block: FANOUT values each of x1, y1, x2 and y2
+    active: np.ndarray  # for each block: one bit per slot
+    hits: np.ndarray  # the work list of `search`
     budget: np.ndarray  # one number: how many more slots searches may visit
 
 
 @helper
 def build(boxes: np.ndarray, groups: np.ndarray, budget: np.ndarray, searches: int) -> Tree:
-    """Index at least one float32 box, for about this many searches. All boxes start asleep."""
+    """Index one or more float32 boxes for about ``searches`` queries. All start inactive."""
     count = len(boxes)
-    order = sort_by(groups, counting(count))
-    run = largest = 1
+    order = sort_by(groups, arange(count))
+    run = max_group_size = 1
     for position in range(1, count):
         run = run + 1 if groups[order[position]] == groups[order[position - 1]] else 1
-        largest = max(largest, run)
+        max_group_size = max(max_group_size, run)
     # Without the curve a search reads its whole group, which is cheaper for few or small ones.
-    if min(searches, largest) * largest > 64 * count:
-        order = sort_by(groups, sort_by(_curve(boxes), counting(count)))
-    base, capacity = 0, FAN
+    if min(searches, max_group_size) * max_group_size > 64 * count:
+        order = sort_by(groups, sort_by(_z_order_codes(boxes), arange(count)))
+    base, capacity = 0, FANOUT
     while capacity < count:
-        base, capacity = (base + 1) * FAN, capacity * FAN
-    blocks = (base + count + FAN - 1) // FAN
+        base, capacity = (base + 1) * FANOUT, capacity * FANOUT
+    blocks = (base + count + FANOUT - 1) // FANOUT
     tree = Tree(
         base,
         order,
         np.empty(count, np.int64),
         np.empty((count, 2), np.int32),
-        np.empty(blocks * 4 * FAN, np.float32),
+        np.empty(blocks * 4 * FANOUT, np.float32),
         np.zeros(blocks, np.int64),
-        np.empty(count + count // (FAN - 1) + 2 * FAN, np.int64),
+        np.empty(count + count // (FANOUT - 1) + 2 * FANOUT, np.int64),
         budget,
     )
     _fill(tree, boxes, groups)
@@ -75,23 +75,23 @@ def _fill(tree: Tree, boxes: np.ndarray, groups: np.ndarray) -> None:
             first = position + 1
     base = tree.base
     while base:
-        for start in range(base, base + count, FAN):
+        for start in range(base, base + count, FANOUT):
             bounds = box_in(tree.corners, start)
-            for slot in range(start + 1, min(start + FAN, base + count)):
+            for slot in range(start + 1, min(start + FANOUT, base + count)):
                 bounds = _union(bounds, box_in(tree.corners, slot))
             _store(tree.corners, parent(start), bounds)
-        base, count = parent(base), (count + FAN - 1) // FAN
+        base, count = parent(base), (count + FANOUT - 1) // FANOUT
 
 
 @helper
-def _curve(boxes: np.ndarray) -> np.ndarray:
-    """The place of each box's centre on a Z-order curve."""
+def _z_order_codes(boxes: np.ndarray) -> np.ndarray:
+    """The Z-order (Morton) code of each box's centre."""
     count = len(boxes)
     cells = 256.0 if count <= 16384 else 4096.0
     codes, sample = np.zeros(count, np.int64), np.empty(_SAMPLES, np.float64)
     for axis in range(2):
-        # The range comes from inner quantiles of a sample, so that a few far boxes cannot
-        # squeeze all the others into one cell.
+        # The range comes from inner quantiles of a sample, so that a few outliers cannot put all
+        # other boxes into one cell.
         low = _sample_quantile(boxes, axis, sample, _SAMPLES - 2)
         width = _sample_quantile(boxes, axis, sample, 3) - low
         low, scale = low - 0.25 * width, cells / (1.5 * width + 1e-30)
@@ -121,19 +121,19 @@ def parent(slot: int) -> int:
 
 @leaf
 def _corner_index(slot: int) -> int:
-    return (slot >> 4) * 4 * FAN + (slot & 15)
+    return (slot >> 4) * 4 * FANOUT + (slot & 15)
 
 
 @leaf
 def box_in(corners: np.ndarray, slot: int) -> Box:
     at = _corner_index(slot)
-    return corners[at], corners[at + FAN], corners[at + 2 * FAN], corners[at + 3 * FAN]
+    return corners[at], corners[at + FANOUT], corners[at + 2 * FANOUT], corners[at + 3 * FANOUT]
 
 
 @leaf
 def _store(corners: np.ndarray, slot: int, box: Box) -> None:
     at = _corner_index(slot)
-    corners[at], corners[at + FAN], corners[at + 2 * FAN], corners[at + 3 * FAN] = box
+    corners[at], corners[at + FANOUT], corners[at + 2 * FANOUT], corners[at + 3 * FANOUT] = box
 
 
 @leaf
@@ -143,70 +143,71 @@ def _union(a: Box, b: Box) -> Box:
 
 @leaf
 def move(tree: Tree, position: int, box: Box) -> None:
+    """Replace the box at ``position``, and enlarge its ancestors to contain it."""
     slot = tree.base + position
     _store(tree.corners, slot, box)
-    while slot >= FAN:
+    while slot >= FANOUT:
         slot = parent(slot)
         _store(tree.corners, slot, _union(box, box_in(tree.corners, slot)))
 
 
 @leaf
-def wake(tree: Tree, position: int) -> None:
+def activate(tree: Tree, position: int) -> None:
     slot = tree.base + position
-    while slot >= 0 and not tree.awake[slot >> 4] >> (slot & 15) & 1:
-        tree.awake[slot >> 4] |= 1 << (slot & 15)
+    while slot >= 0 and not tree.active[slot >> 4] >> (slot & 15) & 1:
+        tree.active[slot >> 4] |= 1 << (slot & 15)
         slot = parent(slot)
 
 
 @leaf
-def wake_all(tree: Tree) -> None:
+def activate_all(tree: Tree) -> None:
     base, count = tree.base, len(tree.order)
     while base >= 0:
-        for start in range(0, count, FAN):
-            tree.awake[(base + start) >> 4] = (1 << min(count - start, FAN)) - 1
-        base, count = parent(base), (count + FAN - 1) // FAN
+        for start in range(0, count, FANOUT):
+            tree.active[(base + start) >> 4] = (1 << min(count - start, FANOUT)) - 1
+        base, count = parent(base), (count + FANOUT - 1) // FANOUT
 
 
 @leaf
-def sleep(tree: Tree, position: int) -> None:
+def deactivate(tree: Tree, position: int) -> None:
     slot = tree.base + position
     while slot >= 0:
-        tree.awake[slot >> 4] &= ~(1 << (slot & 15))
-        if tree.awake[slot >> 4]:
+        tree.active[slot >> 4] &= ~(1 << (slot & 15))
+        if tree.active[slot >> 4]:
             return
         slot = parent(slot)
 
 
 @leaf
 def search(tree: Tree, position: int, box: Box, offset: float, area: float) -> tuple[int, int]:
-    """Find the waking boxes, in the group of ``position``, that share over ``area`` with ``box``.
+    """Find the active boxes in the group of ``position`` that intersect ``box`` by over ``area``.
 
-    Their positions, rising, are ``tree.found[start:stop]``. Once the budget is spent, nothing is
-    found; the kernel's caller sees that and refuses the input.
+    Returns ``start`` and ``stop``: their positions, ascending, are ``tree.hits[start:stop]``. Once
+    the budget is used up nothing is found, and the kernel's caller raises an error.
     """
     if tree.budget[0] < 0:
         return 0, 0
     first, last = np.int64(tree.spans[position, 0]), np.int64(tree.spans[position, 1])
     base, shift = tree.base, 0
-    while first >> (shift + 4) != last >> (shift + 4):  # climb to the block that holds the group
+    while first >> (shift + 4) != last >> (shift + 4):  # go up to the group's common block
         base, shift = parent(base), shift + 4
-    found = tree.found
-    found[0] = (base + (first >> shift)) >> 4
+    hits = tree.hits
+    hits[0] = (base + (first >> shift)) >> 4
     start, stop = 0, 1
     while shift >= 0:
         low, high = base + (first >> shift), base + (last >> shift)
         to_result = 1 if shift else -base  # from a slot to the block below, or to its position
         end = stop
         for i in range(start, stop):
-            block = found[i]
-            slot = block * FAN
-            mask = tree.awake[block] & overlapping(tree.corners, slot * 4, box, offset, area)
+            block = hits[i]
+            slot = block * FANOUT
+            mask = tree.active[block] & overlap_mask(tree.corners, slot * 4, box, offset, area)
             mask &= (-1 << max(low - slot, 0)) & ((2 << min(high - slot, 15)) - 1)
             while mask:
-                found[end] = slot + lowest_bit(mask) + to_result
+                hits[end] = slot + lowest_bit(mask) + to_result
                 end += 1
                 mask &= mask - 1
         start, stop = stop, end
-        base, shift = (base + 1) * FAN, shift - 4
+        base, shift = (base + 1) * FANOUT, shift - 4
     tree.budget[0] -= stop
     return start, stop

@@ -6,9 +6,9 @@ import numpy as np
 
 from .jit import kernel, leaf
 from .limit import for_class, lowest
-from .overlap import IOU, ZERO, Box, area_needed, box_at, overlap
-from .sorting import counting, sort_by
-from .tree import Tree, build, move, search, wake
+from .overlap import IOU, ZERO, Box, box_at, min_intersection, overlap
+from .sorting import arange, sort_by
+from .tree import Tree, activate, build, move, search
 
 AVG, MAX, BOX_AND_MODEL_AVG, ABSENT_MODEL_AWARE_AVG, MATCHED_AVG = range(5)
 CONF_TYPES = {
@@ -22,7 +22,7 @@ CONF_TYPES = {
 
 @leaf
 def _enclosing(box: Box) -> Box:
-    """A float32 box for the index that is larger than the float64 one, even than a point."""
+    """A float32 box for the index that strictly contains the float64 one, even a point."""
     pad = 2e-7 * max(abs(box[0]), abs(box[1]), abs(box[2]), abs(box[3]), 1e-9)
     return (
         np.float32(box[0] - pad),
@@ -33,8 +33,8 @@ def _enclosing(box: Box) -> Box:
 
 
 @leaf
-def _has_source(leader: int, source: int, sources: np.ndarray, next_member: np.ndarray) -> bool:
-    member = leader
+def _has_source(cluster: int, source: int, sources: np.ndarray, next_member: np.ndarray) -> bool:
+    member = cluster
     while member >= 0 and sources[member] != source:
         member = next_member[member]
     return member >= 0
@@ -48,45 +48,46 @@ def _cluster(
     labels: np.ndarray,
     thresholds: np.ndarray,
     fused: np.ndarray,
-    mass: np.ndarray,
-    leaders: np.ndarray,
+    total_confidence: np.ndarray,
+    cluster_of: np.ndarray,
     sources: np.ndarray,
     next_member: np.ndarray,
 ) -> None:
-    """Let each box join a leader. It starts as its own, with its own ``fused`` box and ``mass``.
+    """Assign each box to a cluster, which is identified by the index of its best member.
 
-    Unless ``next_member`` is empty, it links the members of each cluster, and a cluster takes one
-    box of each source at most.
+    Each box starts as a cluster of one, in ``fused`` and ``total_confidence``. Unless
+    ``next_member`` is empty, it is a linked list of each cluster's members, and a cluster takes at
+    most one box per source.
     """
-    least, one_of_each = lowest(thresholds), len(next_member) > 0
+    min_threshold, one_per_source = lowest(thresholds), len(next_member) > 0
     for index in order:
         position, box = tree.positions[index], box_at(fused, index)
-        needed = area_needed(box, least, IOU, ZERO)
-        start, stop = search(tree, position, _enclosing(box), ZERO, needed)
-        leader, best = -1, for_class(thresholds, labels, index)
+        min_area = min_intersection(box, min_threshold, IOU, ZERO)
+        start, stop = search(tree, position, _enclosing(box), ZERO, min_area)
+        cluster, best = -1, for_class(thresholds, labels, index)
         for i in range(start, stop):
-            other = tree.order[tree.found[i]]
+            other = tree.order[tree.hits[i]]
             iou = overlap(box, box_at(fused, other), IOU, ZERO)
-            if one_of_each:
+            if one_per_source:
                 if _has_source(other, sources[index], sources, next_member):
                     continue
                 if box == box_at(fused, other):
                     iou = 2.0  # a copy always matches, even if it has no area
-            wins_tie = leader >= 0 and (keys[other], other) < (keys[leader], leader)
+            wins_tie = cluster >= 0 and (keys[other], other) < (keys[cluster], cluster)
             if iou > best or (iou == best and wins_tie):
-                leader, best = other, iou
-        if leader < 0:
-            wake(tree, position)
+                cluster, best = other, iou
+        if cluster < 0:
+            activate(tree, position)
             continue
-        leaders[index] = leader
-        if one_of_each:
-            next_member[index], next_member[leader] = next_member[leader], index
-        mass[leader] += mass[index]
-        if mass[index] > 0:
-            share = mass[index] / mass[leader]
+        cluster_of[index] = cluster
+        if one_per_source:
+            next_member[index], next_member[cluster] = next_member[cluster], index
+        total_confidence[cluster] += total_confidence[index]
+        if total_confidence[index] > 0:
+            fraction = total_confidence[index] / total_confidence[cluster]
             for column in range(4):
-                fused[leader, column] += share * (box[column] - fused[leader, column])
-            move(tree, tree.positions[leader], _enclosing(box_at(fused, leader)))
+                fused[cluster, column] += fraction * (box[column] - fused[cluster, column])
+            move(tree, tree.positions[cluster], _enclosing(box_at(fused, cluster)))
 
 
 @kernel
@@ -107,47 +108,56 @@ def fuse_boxes(
     ``sources`` names the model or view of each box, as an index into ``weights``.
     """
     count = len(scores)
-    confidence, rough = np.empty(count, np.float64), np.empty((count, 4), np.float32)
+    confidence, index_boxes = np.empty(count, np.float64), np.empty((count, 4), np.float32)
     keys, bits = np.empty(count, np.int64), confidence.view(np.int64)
     for i in range(count):
         confidence[i] = scores[i] * weights[sources[i]]
-        keys[i] = -(bits[i] & (2**63 - 1))  # floats from 0 up order as their bits do
-        rough[i, 0], rough[i, 1], rough[i, 2], rough[i, 3] = _enclosing(box_at(boxes, i))
-    tree, order = build(rough, groups, budget, count), sort_by(keys, counting(count))
-    leaders, fused = counting(count), boxes.copy()
-    mass, links = confidence.copy(), np.full(count if conf_type == MATCHED_AVG else 0, -1, np.int64)
-    _cluster(tree, order, keys, labels, thresholds, fused, mass, leaders, sources, links)
-    all_weight = top_weight = 0.0
+        keys[i] = -(bits[i] & (2**63 - 1))  # non-negative floats sort as their bits do
+        index_boxes[i, 0], index_boxes[i, 1], index_boxes[i, 2], index_boxes[i, 3] = _enclosing(
+            box_at(boxes, i)
+        )
+    tree, order = build(index_boxes, groups, budget, count), sort_by(keys, arange(count))
+    cluster_of, fused = arange(count), boxes.copy()
+    total_confidence, links = (
+        confidence.copy(),
+        np.full(count if conf_type == MATCHED_AVG else 0, -1, np.int64),
+    )
+    _cluster(
+        tree, order, keys, labels, thresholds, fused, total_confidence, cluster_of, sources, links
+    )
+    weight_sum = max_weight = 0.0
     for weight in weights:
-        all_weight, top_weight = all_weight + weight, max(top_weight, weight)
+        weight_sum, max_weight = weight_sum + weight, max(max_weight, weight)
 
-    members = sort_by(leaders, counting(count))
+    members = sort_by(cluster_of, arange(count))
     last_seen = np.full(len(weights), -1, np.int64)
     kept, fused_scores = np.empty(count, np.int64), np.empty(count, np.float64)
-    clusters = at = 0
+    num_clusters = at = 0
     while at < count:
-        leader = leaders[members[at]]
-        size, total, box_weight, model_weight, ceiling = 0, 0.0, 0.0, 0.0, 1.0
-        while at < count and leaders[members[at]] == leader:
+        cluster = cluster_of[members[at]]
+        size, total, box_weight, model_weight, max_score = 0, 0.0, 0.0, 0.0, 1.0
+        while at < count and cluster_of[members[at]] == cluster:
             member = members[at]
             source = sources[member]
             size, total, at = size + 1, total + confidence[member], at + 1
-            box_weight, ceiling = box_weight + weights[source], max(ceiling, scores[member])
-            if last_seen[source] != leader:
-                last_seen[source] = leader
+            box_weight, max_score = box_weight + weights[source], max(max_score, scores[member])
+            if last_seen[source] != cluster:
+                last_seen[source] = cluster
                 model_weight += weights[source]
         if conf_type == MAX:
-            score = confidence[leader] / top_weight
+            score = confidence[cluster] / max_weight
         elif conf_type == BOX_AND_MODEL_AVG:
-            score = total / box_weight * model_weight / all_weight if box_weight else 0.0
+            score = total / box_weight * model_weight / weight_sum if box_weight else 0.0
         elif conf_type == ABSENT_MODEL_AWARE_AVG:
-            score = total / (box_weight + all_weight - model_weight)
+            score = total / (box_weight + weight_sum - model_weight)
         elif allows_overflow or conf_type == MATCHED_AVG:
-            score = total / all_weight
+            score = total / weight_sum
         else:
-            score = min(total / size * min(size, len(weights)) / all_weight, ceiling)
-        kept[clusters], fused_scores[clusters] = leader, score
+            score = min(total / size * min(size, len(weights)) / weight_sum, max_score)
+        kept[num_clusters], fused_scores[num_clusters] = cluster, score
         for column in range(4):
-            fused[clusters, column] = fused[leader, column]  # leaders rise, so none is lost
-        clusters += 1
-    return kept[:clusters], fused[:clusters], fused_scores[:clusters]
+            fused[num_clusters, column] = fused[
+                cluster, column
+            ]  # in place, as num_clusters <= cluster
+        num_clusters += 1
+    return kept[:num_clusters], fused[:num_clusters], fused_scores[:num_clusters]

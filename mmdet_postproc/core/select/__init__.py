@@ -1,7 +1,7 @@
-"""Choosing candidates from a head's output maps: activate -> ``score_thr`` -> ``nms_pre``.
+"""Selecting candidates from a head's output maps: activation, ``score_thr`` and ``nms_pre``.
 
-A ``Scanner`` finds a slight superset without activating every logit, and ``trim`` cuts it exactly.
-The scan exists twice, in numba for the CPU and in torch for every other device.
+A ``Scanner`` finds a slight superset without activating every logit, and ``trim`` reduces it to the
+exact selection. The scan has two implementations: numba for the CPU, and torch for other devices.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from typing import Iterable
 from ..kernels.logit_thresholds import Rule
 from ..options import Selection
 from ..stages.fusion import Fusion
-from .activation import with_scores
+from .activation import activate_outputs
 from .delivery import Rows, deliver, upload_all
 from .device import DeviceScan
 from .exact import trim
@@ -37,14 +37,27 @@ __all__ = [
 
 
 class Scanner:
-    """Scans one batch, under one selection or several. A device reads its maps once for all."""
+    """Scans one batch, for one selection or several. On a device they share the first pass.
+
+    Args:
+        outputs: The head's output maps.
+        images: The number of images to scan, from the start of the batch.
+    """
 
     def __init__(self, outputs: Outputs, images: int) -> None:
         self.outputs, self.images = outputs, images
         self._passes: dict[tuple, DeviceScan] = {}
 
     def scan(self, selection: Selection, fusion: Fusion) -> Iterable[Selected]:
-        """What may be selected in each image, in no particular order."""
+        """Find a superset of the selected candidates.
+
+        Args:
+            selection: The thresholds and the top-k.
+            fusion: Defines the fused score, if ``selection`` tests or ranks it.
+
+        Returns:
+            For each image its candidates, unordered, to be passed to ``trim``.
+        """
         if self.outputs.cls.levels[0].device == CPU:
             return self._on_host(self.outputs, selection, fusion)
         self.outputs.check(self.images)
@@ -58,34 +71,34 @@ class Scanner:
         return or_on_host(self.outputs.cls.levels[0].device, on_device, from_copies)
 
     def _rules(self, selection: Selection, fusion: Fusion) -> tuple[Rule, Rule | None]:
-        """The rule; and if it needs scores from 0 to 1 that may stray, the one to use then."""
+        """The scan rule, and its replacement for scores outside 0..1 if it assumes that range."""
         has_factor = self.outputs.factor is not None
         rule = scan_rule(selection, fusion, has_factor, self.outputs.activation != 'sigmoid')
         if not (rule.activated and 'fused' in (selection.threshold_on, selection.topk_on)):
             return rule, None
-        # Nothing then bounds the fused score, as with a user's function: `trim` does it all.
+        # Outside 0..1 the fused score has no bound, as with a registered fusion: `trim` filters it.
         return rule, scan_rule(selection, Fusion(exponents=None), has_factor, True)
 
     def _on_host(
         self, outputs: Outputs, selection: Selection, fusion: Fusion
     ) -> Iterable[Selected]:
-        rule, if_astray = self._rules(selection, fusion)
+        rule, unbounded_rule = self._rules(selection, fusion)
         if outputs.activation not in ('sigmoid', 'none'):
-            outputs = with_scores(outputs, rule.cls_floor)
-        if if_astray and not outputs.scores_lie_in_unit_range():
-            rule = if_astray
+            outputs = activate_outputs(outputs, rule.cls_floor)
+        if unbounded_rule and not outputs.scores_lie_in_unit_range():
+            rule = unbounded_rule
         return scan_on_host(outputs, rule, self.images)
 
     def _on_device(self, selection: Selection, fusion: Fusion) -> Iterable[Selected]:
         def first_pass(rule: Rule, check_range: bool) -> DeviceScan:
-            how = selection.inclusive, self.images, check_range
-            key = (*rule[:5], *how)  # the floors and the exponents
+            settings = selection.inclusive, self.images, check_range
+            key = (*rule[:5], *settings)  # the thresholds and the exponents
             if key not in self._passes:
-                self._passes[key] = DeviceScan(self.outputs, rule, *how)
+                self._passes[key] = DeviceScan(self.outputs, rule, *settings)
             return self._passes[key]
 
-        rule, if_astray = self._rules(selection, fusion)
-        found = first_pass(rule, if_astray is not None)
-        if if_astray and not found.lies_in_unit_range:
-            return first_pass(if_astray, False).selected(if_astray)
-        return found.selected(rule)
+        rule, unbounded_rule = self._rules(selection, fusion)
+        device_scan = first_pass(rule, unbounded_rule is not None)
+        if unbounded_rule and not device_scan.lies_in_unit_range:
+            return first_pass(unbounded_rule, False).selected(unbounded_rule)
+        return device_scan.selected(rule)

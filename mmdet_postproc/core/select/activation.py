@@ -9,12 +9,12 @@ import torch
 from .outputs import Field, Outputs, sigmoid
 
 
-def with_scores(outputs: Outputs, floor: float) -> Outputs:
+def activate_outputs(outputs: Outputs, threshold: float) -> Outputs:
     """The outputs with scores in place of logits, for activations that need a prior's whole row.
 
-    A score that cannot exceed ``floor`` may come out as 0.
+    A score that cannot exceed ``threshold`` may come out as 0.
     """
-    if outputs.activation == 'softmax' and floor <= 0 and _has_plain_rows(outputs):
+    if outputs.activation == 'softmax' and threshold <= 0 and _has_plain_rows(outputs):
         # The background's channel stays outside the window, since leaving it out would take a copy.
         scores = outputs.cls.levels[0].transpose(1, 3).softmax(3, torch.float32).transpose(1, 3)
         return Outputs(
@@ -24,14 +24,14 @@ def with_scores(outputs: Outputs, floor: float) -> Outputs:
     maps = []
     for level, logits in enumerate(outputs.cls.levels):
         grid = outputs.cls.grid(level, outputs.anchors(level))
-        if outputs.activation == 'softmax' and 0 < floor < 1:
-            # A class's share is at most the sigmoid of its lead over the background.
+        if outputs.activation == 'softmax' and 0 < threshold < 1:
+            # A class's softmax score is at most sigmoid(its logit - the background logit).
             by_channel = grid.permute(0, 2, 3, 1)
-            lead = by_channel[:, :, :-1].amax(2).float() - by_channel[:, :, -1]
-            hopeless = lead < math.log(floor / (1 - floor * 0.999)) - 0.01
-            hopeful = (~hopeless).permute(0, 2, 1).nonzero(as_tuple=True)
+            margin = by_channel[:, :, :-1].amax(2).float() - by_channel[:, :, -1]
+            is_below = margin < math.log(threshold / (1 - threshold * 0.999)) - 0.01
+            may_pass = (~is_below).permute(0, 2, 1).nonzero(as_tuple=True)
             scores = torch.zeros(*grid.shape[:3], grid.shape[3] - 1)
-            scores[hopeful] = outputs.scores_of(grid[hopeful])
+            scores[may_pass] = outputs.scores_of(grid[may_pass])
         else:
             scores = outputs.scores_of(grid.flatten(0, 2))
         batch, _, height, width = logits.shape
@@ -45,5 +45,5 @@ def with_scores(outputs: Outputs, floor: float) -> Outputs:
 def _has_plain_rows(outputs: Outputs) -> bool:
     """Whether there is one class map with a row for each prior, as a query head has."""
     (first, *others), window = outputs.cls
-    is_alone = not others and outputs.factor is None and window == slice(None)
-    return is_alone and first.shape[1::2] == (outputs.cls_channels, 1)
+    is_single_map = not others and outputs.factor is None and window == slice(None)
+    return is_single_map and first.shape[1::2] == (outputs.cls_channels, 1)

@@ -1,14 +1,14 @@
 """The scan in torch operations, for maps that are not on the CPU.
 
-A device pays for each launch and each wait, so all levels and images are handled as one array.
+Kernel launches and host syncs dominate the cost, so all levels and images form one flat array.
 
-1. One pass over the class maps gives each prior's best value, which is compared with the bar. The
-   host waits to learn how many priors pass in each *segment*: one level of one image.
-2. Only those priors' classes and boxes are gathered. The pairs of a prior and a class that pass go
-   to the host in one copy, which is the second wait.
+1. One pass over the class maps gives each prior's maximum, which is compared with the threshold.
+   The first sync fetches how many priors pass in each *segment*: one level of one image.
+2. Only those priors' classes and boxes are gathered. The (prior, class) pairs that pass go to the
+   host in one copy, which is the second sync.
 
-Where far more pass than ``nms_pre`` keeps, a sort leaves the best of each segment. Scores rise with
-the class value, so the best ``limit`` pairs all lie in the ``limit`` best priors.
+If far more pass than ``nms_pre`` keeps, a sort takes the top-k of each segment. Scores increase
+with the class value, so the top ``limit`` pairs all lie in the top ``limit`` priors.
 """
 
 from __future__ import annotations
@@ -24,41 +24,43 @@ from ..instances import MAX_CANDIDATES, log_non_finite_once
 from ..kernels.logit_thresholds import TINY, Rule
 from ..stages.fusion import power_product
 from .exact import least_passing, passes
-from .joined import as_flat, as_one, chained, joined, level_runs, level_sizes
+from .joined import concat, flatten_grids, level_runs, level_sizes, merge_grids, run_grid
 from .outputs import BLOCK, Field, Outputs, sigmoid
-from .segments import divided, download, first_of_each, first_places, ranking
+from .segments import download, nonzero_from_cumsum, segment_heads, segmented_argsort, tensor_divmod
 from .selected import Selected, refuse_too_many
 
-#: A device rounds scores its own way, so the host gets this many beyond the limit to rank again.
-_SPARE = 64
-#: The host ranks this many surplus candidates of an image rather than have the device sort.
-_SURPLUS = 2048
-#: The copy has room for this many pairs for each prior and for each image. More take a second one.
-_ROOM_PER_PRIOR, _ROOM_PER_IMAGE = 4, 8192
+#: A device rounds scores differently, so the host re-ranks this many candidates beyond the top-k.
+_TOPK_MARGIN = 64
+#: Up to this many surplus candidates per image are ranked on the host, to avoid a device sort.
+_MAX_HOST_SURPLUS = 2048
+#: The first copy holds this many pairs per prior and per image. More need a second copy.
+_CAPACITY_PER_PRIOR, _CAPACITY_PER_IMAGE = 4, 8192
 #: Sorting takes about 50 bytes for each pair, so a batch with more is scanned in halves.
 _MAX_PAIRS = 2**25
 
 
 class _Priors(NamedTuple):
-    """Some priors, by segment."""
+    """A subset of the priors, sorted by segment."""
 
-    numbers: Tensor  # (n,) int64: places in ``DeviceScan.best``
+    indices: Tensor  # (n,) int64 indices into ``DeviceScan.best``
     segments: Tensor | None  # (n,) int32, once a sort has needed them
-    counts: np.ndarray  # of each segment
+    counts: np.ndarray  # the number of priors in each segment
 
 
 class _Fetched(NamedTuple):
-    pairs: np.ndarray  # (m,) the row of each one's prior, times the classes, plus its label
-    numbers: np.ndarray  # (n,) of the priors
+    """The host's copy of n priors and of m (prior, class) pairs among them."""
+
+    pairs: np.ndarray  # (m,) the prior's row * classes + label
+    indices: np.ndarray  # (n,) of the priors
     values: np.ndarray  # (m,)
     preds: np.ndarray  # (n, k)
     factor: np.ndarray | None  # (n, 1)
     by_label: np.ndarray | None  # (m, k)
-    total: int  # how many pairs pass: the rest of ``m`` is padding, or some are missing
+    total: int  # how many pairs pass: below m the rest is padding, above m some are missing
 
 
 class DeviceScan:
-    """The first pass over a batch. ``selected`` then serves any limit under the same floors."""
+    """The first pass over a batch. ``selected`` reuses it for any top-k with these thresholds."""
 
     def __init__(
         self, outputs: Outputs, rule: Rule, inclusive: bool, images: int, check_range: bool = False
@@ -66,36 +68,36 @@ class DeviceScan:
         self.outputs, self.inclusive, self.images = outputs, inclusive, images
         self._rankings: dict[bool, tuple[Tensor, Tensor]] = {}
         self._join_levels()
-        values = as_flat([*map(_best_values, self.cls), *self.factors])
+        values = flatten_grids([*map(_best_values, self.cls), *self.factors])
         self.best, factor = values[: self.segment_ends[-1]], values[self.segment_ends[-1] :]
         self.factor = factor if self.factors else None
         extremes = [values.amax()]
         if check_range:
             extremes += [grid.amin().float() for grid in (*self.cls, values)]
         extreme = self._count(rule, extremes)
-        #: Only tells with ``check_range``.
+        #: Only valid with ``check_range``.
         self.lies_in_unit_range = bool(((extreme >= 0) & (extreme <= 1)).all())
         self.has_nan = bool(np.isnan(extreme).any())
-        if self.has_nan:  # which has hidden the other classes of its prior
+        if self.has_nan:  # the maximum of a prior with a NaN is NaN, which hides its other classes
             log_non_finite_once()
-            self.best = as_flat([_best_classes(grid)[0] for grid in self.cls])
+            self.best = flatten_grids([_best_classes(grid)[0] for grid in self.cls])
             if self.factor is not None:
                 self.best = self.best.masked_fill(self.factor.isnan(), np.nan)
             self._count(rule, [])
 
     def _join_levels(self) -> None:
-        """Set each output's grids, all with the same anchors in a cell, and the segments."""
+        """Concatenate the levels into grids with equal anchor counts, and define the segments."""
         outputs, runs = self.outputs, level_runs(self.outputs)
         anchors = [outputs.anchors(run[0]) for run in runs]
         fields = [
-            [joined(field, run, count)[: self.images] for run, count in zip(runs, anchors)]
+            [run_grid(field, run, count)[: self.images] for run, count in zip(runs, anchors)]
             for field in outputs[:3]
             if isinstance(field, Field)
         ]
         needs_rows = outputs.activation not in ('sigmoid', 'none')
         if needs_rows or len(set(anchors)) > 1:
             runs = [[level for run in runs for level in run]]
-            fields = [[as_one(grids)] for grids in fields]
+            fields = [[merge_grids(grids)] for grids in fields]
         self.cls, self.preds, self.factors = (*fields, [])[:3]
         if needs_rows:
             scores = outputs.scores_of(self.cls[0].flatten(0, 2))
@@ -110,35 +112,37 @@ class DeviceScan:
         self.last_of_runs = np.cumsum([self.images * len(run) for run in runs]) - 1
 
     def _count(self, rule: Rule, extremes: list[Tensor]) -> np.ndarray:
-        """Count the priors that pass. The same wait brings the values of ``extremes``."""
-        alive = self._passing(self.best, self.factor, rule)
+        """Count the priors that pass, and fetch the values of ``extremes`` in the same sync."""
+        is_passing = self._passing(self.best, self.factor, rule)
         if rule.factor_floor >= 0 and self.factor is not None:
-            alive &= self.factor >= least_passing(rule.factor_floor, True, rule.activated)
-        self.running = alive.cumsum(0, dtype=torch.int32)
+            is_passing &= self.factor >= least_passing(rule.factor_floor, True, rule.activated)
+        self.cumulative = is_passing.cumsum(0, dtype=torch.int32)
         ends = self.segment_ends.tolist()
-        totals = [self.running[end - 1] if end else self.running.new_zeros(()) for end in ends]
-        told = torch.stack([*totals, *(value.view(torch.int32) for value in extremes)])
-        self.totals, numbers = told[: len(ends)], np.array(told.tolist(), np.int32)
-        self.counts = np.diff(numbers[: len(ends)], prepend=0).astype(np.int64)
-        return numbers[len(ends) :].view(np.float32)
+        totals = [
+            self.cumulative[end - 1] if end else self.cumulative.new_zeros(()) for end in ends
+        ]
+        summary = torch.stack([*totals, *(value.view(torch.int32) for value in extremes)])
+        self.totals, fetched = summary[: len(ends)], np.array(summary.tolist(), np.int32)
+        self.counts = np.diff(fetched[: len(ends)], prepend=0).astype(np.int64)
+        return fetched[len(ends) :].view(np.float32)
 
     def selected(self, rule: Rule) -> list[Selected]:
-        """What may be selected in each image."""
+        """A superset of the selected candidates of each image."""
         classes, width = self.cls[0].shape[3], self.preds[0].shape[3]
         if not self.counts.any():
             width += 0 if self.outputs.by_label is None else self.outputs.by_label.shape[3]
-            nothing = np.zeros((0, 3), np.int64), np.zeros((2, 0)), np.zeros((0, width), np.float32)
-            return [self._image(*nothing, rule) for _ in range(self.images)]
+            empty = np.zeros((0, 3), np.int64), np.zeros((2, 0)), np.zeros((0, width), np.float32)
+            return [self._image(*empty, rule) for _ in range(self.images)]
         takes_one_class = classes == 1 or (rule.rank_priors and not rule.all_classes)
         priors = self._priors(rule, in_order=not takes_one_class)
-        count = len(priors.numbers)
+        count = len(priors.indices)
         if count * classes > _MAX_PAIRS and self.images > 1:
             return self._in_halves(rule)
         if count * classes >= 2**31:
             refuse_too_many()
         rows, preds = self._gather(priors)
-        factor = None if self.factor is None else self.factor[priors.numbers][:, None]
-        fetch = functools.partial(self._fetch, priors.numbers, preds, factor, rows)
+        factor = None if self.factor is None else self.factor[priors.indices][:, None]
+        fetch = functools.partial(self._fetch, priors.indices, preds, factor, rows)
         if not takes_one_class:
             return self._by_image(self._pairs(priors, rows, factor, rule, fetch), priors, rule)
         pairs = torch.arange(0, count * classes, classes, device=rows.device)
@@ -154,37 +158,38 @@ class DeviceScan:
         rule: Rule,
         fetch: Callable[..., _Fetched],
     ) -> _Fetched:
-        """Fetch the pairs that pass; or the best of them, if they are too many."""
+        """Fetch the pairs that pass, or only their top-k if there are too many."""
         sizes = priors.counts * rows.shape[1]
-        wanted = sizes if rule.all_classes else _needed(sizes, rule)
-        total, most = rows.numel(), int(wanted.sum()) + _SURPLUS * self.images
-        # Where priors were cut, or most of them pass, so do many classes of each.
+        limits = sizes if rule.all_classes else _topk_counts(sizes, rule)
+        total, max_unsorted = rows.numel(), int(limits.sum()) + _MAX_HOST_SURPLUS * self.images
+        # If the priors were limited to a top-k, or most of them pass, many classes of each pass
+        # too.
         is_crowded = priors.segments is not None or 2 * len(rows) > len(self.best)
-        if total <= most or not is_crowded:
-            running = self._passing(rows, factor, rule).flatten().cumsum(0, dtype=torch.int32)
-            room = _ROOM_PER_PRIOR * len(rows) + _ROOM_PER_IMAGE * self.images
-            fetched = fetch(first_places(running, min(total, room)), running[-1:])
+        if total <= max_unsorted or not is_crowded:
+            cumulative = self._passing(rows, factor, rule).flatten().cumsum(0, dtype=torch.int32)
+            capacity = _CAPACITY_PER_PRIOR * len(rows) + _CAPACITY_PER_IMAGE * self.images
+            fetched = fetch(nonzero_from_cumsum(cumulative, min(total, capacity)), cumulative[-1:])
             total = fetched.total
-            if total <= room:
+            if total <= capacity:
                 return fetched
-            if total <= most:
+            if total <= max_unsorted:
                 if total > MAX_CANDIDATES * self.images:
                     refuse_too_many()
-                return fetch(first_places(running, total))
+                return fetch(nonzero_from_cumsum(cumulative, total))
         ranks = self._ranks(rows, factor, rule)
-        if self.has_nan or (rule.rank_fused and rule.cls_floor >= 0):  # else what fails ranks last
+        if self.has_nan or (rule.rank_fused and rule.cls_floor >= 0):  # else failures rank last
             ranks = ranks.masked_fill(~self._passing(rows, factor, rule), -np.inf)
         segments = self._segments(priors)[:, None].expand(rows.shape).flatten()
-        order, _ = ranking(ranks.flatten(), segments)
-        return fetch(first_of_each(order, sizes, wanted))
+        order, _ = segmented_argsort(ranks.flatten(), segments)
+        return fetch(segment_heads(order, sizes, limits))
 
     def _passing(self, values: Tensor, factor: Tensor | None, rule: Rule) -> Tensor:
-        """Exactly which pass the class floor, and a slight superset for the fused floor."""
+        """A mask that is exact for the class threshold, and a slight superset for the fused one."""
         if rule.fused_floor < 0:
             return values >= least_passing(rule.cls_floor, self.inclusive, rule.activated)
         margin = 1 - 1e-5 * max(1.0, rule.a + rule.b)
-        alive = _fused(values, factor, rule) >= rule.fused_floor * margin - TINY
-        return alive & ~values.isnan() if rule.a == 0 else alive  # NaN^0 is 1
+        is_passing = _fused(values, factor, rule) >= rule.fused_floor * margin - TINY
+        return is_passing & ~values.isnan() if rule.a == 0 else is_passing  # NaN^0 is 1
 
     def _ranks(self, values: Tensor, factor: Tensor | None, rule: Rule) -> Tensor:
         if rule.rank_fused:
@@ -192,72 +197,78 @@ class DeviceScan:
         scores = _scores(values, rule)
         if rule.fused_floor < 0:
             return scores
-        # What only the margin has let pass must not push out others.
-        is_sure = passes(_fused(values, factor, rule), rule.fused_floor, self.inclusive)
-        return scores.masked_fill(~is_sure, -1.0)
+        # A candidate that passes only by the rounding margin must not displace others.
+        passes_exactly = passes(_fused(values, factor, rule), rule.fused_floor, self.inclusive)
+        return scores.masked_fill(~passes_exactly, -1.0)
 
     def _priors(self, rule: Rule, in_order: bool) -> _Priors:
-        """Those that pass; or the best of them, if they are too many."""
-        count, wanted = int(self.counts.sum()), _needed(self.counts, rule)
-        if count <= wanted.sum() + _SURPLUS * self.images:
-            return _Priors(first_places(self.running, count), None, self.counts)
+        """The priors that pass, or only their top-k if there are too many."""
+        count, limits = int(self.counts.sum()), _topk_counts(self.counts, rule)
+        if count <= limits.sum() + _MAX_HOST_SURPLUS * self.images:
+            return _Priors(nonzero_from_cumsum(self.cumulative, count), None, self.counts)
         if rule.rank_fused not in self._rankings:
-            every = _Priors(first_places(self.running, count), None, self.counts)
+            passing = _Priors(nonzero_from_cumsum(self.cumulative, count), None, self.counts)
             uses_factor = rule.rank_fused or rule.fused_floor >= 0
-            factor = self.factor[every.numbers] if uses_factor and self.factor is not None else None
-            ranks = self._ranks(self.best[every.numbers], factor, rule)
-            order, segments = ranking(ranks, self._segments(every))
-            self._rankings[rule.rank_fused] = every.numbers[order], segments
-        numbers, segments = (
-            first_of_each(ranked, self.counts, wanted) for ranked in self._rankings[rule.rank_fused]
+            factor = (
+                self.factor[passing.indices] if uses_factor and self.factor is not None else None
+            )
+            ranks = self._ranks(self.best[passing.indices], factor, rule)
+            order, segments = segmented_argsort(ranks, self._segments(passing))
+            self._rankings[rule.rank_fused] = passing.indices[order], segments
+        indices, segments = (
+            segment_heads(ranked, self.counts, limits) for ranked in self._rankings[rule.rank_fused]
         )
         # Ties between pairs go to the earlier prior.
-        return _Priors(numbers.sort().values if in_order else numbers, segments, wanted)
+        return _Priors(indices.sort().values if in_order else indices, segments, limits)
 
     def _segments(self, priors: _Priors) -> Tensor:
         if priors.segments is not None:
             return priors.segments
-        return first_places(self.totals, len(priors.numbers), out_int32=True)
+        return nonzero_from_cumsum(self.totals, len(priors.indices), out_int32=True)
 
     def _gather(self, priors: _Priors) -> tuple[Tensor, Tensor]:
         """The class values and the box predictions of the priors."""
         anchors = self.cls[0].shape[2]
-        cells, anchor = divided(priors.numbers, anchors) if anchors > 1 else (priors.numbers, None)
+        cells, anchor = (
+            tensor_divmod(priors.indices, anchors) if anchors > 1 else (priors.indices, None)
+        )
         stops = priors.counts.cumsum()[self.last_of_runs].tolist()
         rows, preds, first_cell = [], [], 0
         for cls, boxes, start, stop in zip(self.cls, self.preds, [0, *stops], stops):
             if stop > start:
-                own = cells[start:stop] - first_cell if first_cell else cells[start:stop]
-                place = divided(own, cls.shape[1]) if self.images > 1 else (0, own)
+                run_cells = cells[start:stop] - first_cell if first_cell else cells[start:stop]
+                place = (
+                    tensor_divmod(run_cells, cls.shape[1]) if self.images > 1 else (0, run_cells)
+                )
                 index = (*place, 0 if anchor is None else anchor[start:stop])
                 rows.append(cls[index])
                 preds.append(boxes[index])
             first_cell += self.images * cls.shape[1]
-        return chained(rows).float().contiguous(), chained(preds).float()
+        return concat(rows).float().contiguous(), concat(preds).float()
 
     def _fetch(
         self,
-        numbers: Tensor,
+        indices: Tensor,
         preds: Tensor,
         factor: Tensor | None,
         rows: Tensor,
         pairs: Tensor,
         total: Tensor | None = None,
     ) -> _Fetched:
-        """Bring all to the host in one copy. ``total`` says how many pass, if not just these."""
+        """Copy everything to the host at once. ``total`` counts the pairs that pass."""
         by_label = self.outputs.by_label
         if by_label is not None:
-            row, label = divided(pairs, rows.shape[1])
-            by_label = by_label.detach().flatten(0, 1)[numbers[row], label].float()
-        parts = pairs, numbers, rows.flatten()[pairs], preds, factor, by_label, total
-        *arrays, told = download(parts)
-        return _Fetched._make((*arrays, len(pairs) if told is None else int(told[0])))
+            row, label = tensor_divmod(pairs, rows.shape[1])
+            by_label = by_label.detach().flatten(0, 1)[indices[row], label].float()
+        parts = pairs, indices, rows.flatten()[pairs], preds, factor, by_label, total
+        *arrays, count = download(parts)
+        return _Fetched._make((*arrays, len(pairs) if count is None else int(count[0])))
 
     def _by_image(self, fetched: _Fetched, priors: _Priors, rule: Rule) -> list[Selected]:
         total = fetched.total
         rows, labels = np.divmod(fetched.pairs[:total], self.cls[0].shape[3])
         segments = np.arange(len(priors.counts)).repeat(priors.counts)[rows]
-        within_level = fetched.numbers[rows] - self.segment_starts[segments]
+        within_level = fetched.indices[rows] - self.segment_starts[segments]
         places = np.stack((self.segment_levels[segments], within_level, labels), 1)
         values, preds = fetched.values[:total], fetched.preds.take(rows, 0)
         scores = np.stack((values, values if fetched.factor is None else fetched.factor[rows, 0]))
@@ -266,10 +277,15 @@ class DeviceScan:
         images = self.segment_images[segments]
         if self.has_nan:
             images[np.isnan(scores[0])] = -1
-        owns = (np.flatnonzero(images == image) for image in range(self.images))
+        rows_by_image = (np.flatnonzero(images == image) for image in range(self.images))
         return [
-            self._image(places.take(own, 0), scores.take(own, 1), preds.take(own, 0), rule)
-            for own in owns
+            self._image(
+                places.take(image_rows, 0),
+                scores.take(image_rows, 1),
+                preds.take(image_rows, 0),
+                rule,
+            )
+            for image_rows in rows_by_image
         ]
 
     def _image(
@@ -290,17 +306,17 @@ class DeviceScan:
 
 
 def _best_values(grid: Tensor) -> Tensor:
-    """The largest of each prior's classes, or NaN if it has one."""
+    """The maximum over each prior's classes, which is NaN if any of them is."""
     if grid.shape[3] == 1:
         return grid
     if grid.stride(3) == 1:
         return grid.amax(3)
-    # CUDA reads in the order of the result, which must therefore be the order of the memory.
+    # CUDA iterates in the order of the result, so that must match the memory layout.
     return grid.permute(0, 2, 3, 1).amax(2).transpose(1, 2)
 
 
 def _best_classes(values: Tensor) -> tuple[Tensor, Tensor]:
-    """Each prior's largest value that is not NaN, or NaN if all are; and its first class."""
+    """Each prior's maximum ignoring NaNs (NaN if all are), and the first class that has it."""
     ordered = values.float().nan_to_num(-np.inf, np.inf)  # a true -inf becomes the lowest number
     index = ordered.max(-1, keepdim=True).indices
     return values.gather(-1, index)[..., 0], index[..., 0]
@@ -315,6 +331,6 @@ def _fused(values: Tensor, factor: Tensor | None, rule: Rule) -> Tensor:
     return power_product(_scores(values, rule), factors, (rule.a, rule.b))
 
 
-def _needed(counts: np.ndarray, rule: Rule) -> np.ndarray:
-    """How many of each segment's the host needs."""
-    return np.minimum(counts, rule.limit + _SPARE)
+def _topk_counts(counts: np.ndarray, rule: Rule) -> np.ndarray:
+    """How many candidates of each segment the host needs."""
+    return np.minimum(counts, rule.limit + _TOPK_MARGIN)

@@ -1,4 +1,4 @@
-"""For devices that lack an operation, as older MPS lacks bit casts and 64-bit sorting."""
+"""A fallback for devices that lack an operation, as older MPS lacks bit casts and int64 sorts."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ T = TypeVar('T')
 _warned: set[str] = set()
 
 
-def or_on_host(device: torch.device, fast: Callable[[], T], plain: Callable[[], T]) -> T:
-    """The result of ``fast``; or if the device refuses it, of ``plain``, which only copies."""
+def or_on_host(device: torch.device, on_device: Callable[[], T], on_host: Callable[[], T]) -> T:
+    """The result of ``on_device``, or of ``on_host`` if the device lacks an operation."""
     try:
-        return fast()
+        return on_device()
     except (RuntimeError, TypeError) as error:
-        if device.type == 'cuda':  # it lacks nothing, so this is a real fault
+        if device.type == 'cuda':  # CUDA supports every operation, so this is a real error
             raise
         if device.type not in _warned:
             _warned.add(device.type)
@@ -24,4 +24,4 @@ def or_on_host(device: torch.device, fast: Callable[[], T], plain: Callable[[], 
                 f'The device {device} refused an operation ({error}), so post-processing copies '
                 'more and is slower. The results are the same. This is logged once.'
             )
-    return plain()
+    return on_host()

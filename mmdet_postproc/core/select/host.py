@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterator
+from typing import Iterator
 
 import numpy as np
 import torch
@@ -16,15 +16,16 @@ from ..kernels.simd import BFLOAT16, FLOAT16, FLOAT32
 from .outputs import BLOCK, Field, Outputs
 from .selected import Selected, refuse_too_many
 
-_KINDS = {torch.float32: FLOAT32, torch.float16: FLOAT16, torch.bfloat16: BFLOAT16}
+_DTYPE_CODES = {torch.float32: FLOAT32, torch.float16: FLOAT16, torch.bfloat16: BFLOAT16}
 _MAX_PLANS = 256
-#: For maps of the same description: the kernel's table, and which maps it cannot read as they are.
-_plans: dict[Any, tuple[np.ndarray, list[int]]] = {}
+#: By the maps' shapes, strides and dtypes: the kernel's layout table, and which maps need a copy.
+_plans: dict[tuple[object, ...], tuple[np.ndarray, list[int]]] = {}
 
 
 def scan_on_host(outputs: Outputs, rule: Rule, images: int) -> Iterator[Selected]:
+    """Yield each image's candidates under ``rule``, from maps on the CPU."""
     maps: list[Tensor] = []
-    parts: list[Any] = [outputs.cls_channels, images]
+    parts: list[object] = [outputs.cls_channels, images]
     for field in filter(None, (outputs.cls, outputs.preds, outputs.factor)):
         maps += field.levels
         parts += len(field.levels), field.window.start, field.window.stop
@@ -46,26 +47,29 @@ def scan_on_host(outputs: Outputs, rule: Rule, images: int) -> Iterator[Selected
     addresses += addresses[: len(layouts) - len(maps)]  # for the factor maps, if there are none
     table, rule_fields = np.array(addresses, np.int64), tuple(rule)
     for image in range(images):
-        places, values, preds, nans = scan_image(
+        places, values, preds, nan_count = scan_image(
             layouts, table, image, rule_fields, MAX_CANDIDATES, BLOCK
         )
-        if nans < 0:
+        if nan_count < 0:
             refuse_too_many()
-        if nans:
+        if nan_count:
             log_non_finite_once()
         if outputs.by_label is not None:
-            preds = np.concatenate((preds, _of_labels(outputs.by_label[image], places)), 1)
+            preds = np.concatenate(
+                (preds, _class_specific_preds(outputs.by_label[image], places)), 1
+            )
         yield Selected.from_scan(
             places, values, preds, not rule.activated, outputs.factor is not None
         )
 
 
-def _of_labels(by_label: Tensor, places: np.ndarray) -> np.ndarray:
+def _class_specific_preds(by_label: Tensor, places: np.ndarray) -> np.ndarray:
     pairs = torch.from_numpy(places[:, 1] * by_label.shape[1] + places[:, 2])
     return by_label.detach().flatten(0, 1).index_select(0, pairs).float().numpy()
 
 
 def _plan(outputs: Outputs) -> tuple[np.ndarray, list[int]]:
+    """The ``layouts`` of ``scan_image``, and the rows whose maps it cannot read in place."""
     # Without factor maps the class maps fill their rows of the table, with a size of 0.
     fields = [outputs.cls, outputs.preds, outputs.factor or Field(outputs.cls.levels, slice(0))]
     layouts: list[tuple] = []
@@ -73,25 +77,26 @@ def _plan(outputs: Outputs) -> tuple[np.ndarray, list[int]]:
     for field in fields:
         for level, tensor in enumerate(field.levels):
             if _is_readable(tensor):
-                kind, size, planar = (
-                    _KINDS[tensor.dtype],
+                dtype_code, size, channels_first = (
+                    _DTYPE_CODES[tensor.dtype],
                     tensor.element_size(),
                     tensor.is_contiguous(),
                 )
             else:
-                kind, size, planar = FLOAT32, 4, True
-                to_copy += [len(layouts)] * (field.window != slice(0))
+                dtype_code, size, channels_first = FLOAT32, 4, True
+                if field.window != slice(0):
+                    to_copy.append(len(layouts))
             channels, cells = tensor.shape[1], tensor.shape[2] * tensor.shape[3]
             anchors = outputs.anchors(level)
             width = channels // anchors
             first, stop, _ = field.window.indices(width)
-            length = channels * cells * size
-            whole = tensor.numel() * size if stop > first else 0
-            numbers = (kind, planar, cells, anchors, width, first, stop - first)
-            layouts.append((*numbers, length, whole))
+            image_bytes = channels * cells * size
+            batch_bytes = tensor.numel() * size if stop > first else 0
+            numbers = (dtype_code, channels_first, cells, anchors, width, first, stop - first)
+            layouts.append((*numbers, image_bytes, batch_bytes))
     return np.array(layouts, np.int64), to_copy
 
 
 def _is_readable(tensor: Tensor) -> bool:
     is_dense = tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
-    return is_dense and tensor.dtype in _KINDS
+    return is_dense and tensor.dtype in _DTYPE_CODES

@@ -32,21 +32,27 @@ class Field(NamedTuple):
 
 
 class Outputs(NamedTuple):
+    """The raw outputs of a head for one batch."""
+
+    #: The class logits or scores.
     cls: Field
+    #: The box predictions, not yet decoded.
     preds: Field
+    #: The centerness, IoU or objectness, with one channel for each prior.
     factor: Field | None
-    #: The channels of one prior in ``cls``, inside the window or not.
+    #: The number of channels of one prior in ``cls``, including those outside its window.
     cls_channels: int
     #: 'sigmoid', 'softmax' (the background comes last), 'none' (``cls`` and ``factor`` hold scores
     #: already), or a function from rows of logits to rows of scores.
     activation: str | Callable[[Tensor], Tensor] = 'sigmoid'
     #: How many of that function's columns are classes.
     classes: int | None = None
-    #: (batch, priors, classes, k): box predictions for each class, on outputs of one level. The
-    #: selected class's follow those of ``preds``.
+    #: (batch, priors, classes, k): class-specific box predictions, for outputs of one level. Those
+    #: of the selected class are appended to ``preds``.
     by_label: Tensor | None = None
 
     def anchors(self, level: int) -> int:
+        """The number of priors in each cell of a level."""
         return self.cls.levels[level].shape[1] // self.cls_channels
 
     def scores_of(self, logits: Tensor) -> Tensor:
@@ -59,6 +65,8 @@ class Outputs(NamedTuple):
         return sigmoid(logits) if self.activation == 'sigmoid' else logits
 
     def check(self, images: int) -> None:
+        """Raise ``InputError`` unless the maps match each other and hold enough images."""
+
         def describe(field: Field) -> list[tuple]:
             return [(m.dim(), len(m) >= images, m.shape[2:], m.device) for m in field.levels]
 
@@ -70,11 +78,11 @@ class Outputs(NamedTuple):
                 {m.shape[1] / max(count, 1) for m, count in zip(field.levels, anchors)}
                 for field in fields
             ]
-            alike = all(len(width) == 1 and max(width).is_integer() for width in widths)
+            same_widths = all(len(width) == 1 and max(width).is_integer() for width in widths)
             one_factor = (
                 self.factor is None or len(range(int(max(widths[2])))[self.factor.window]) == 1
             )
-            if all(anchors) and alike and one_factor and widths[0] == {self.cls_channels}:
+            if all(anchors) and same_widths and one_factor and widths[0] == {self.cls_channels}:
                 return
         raise InputError(
             f"the head's outputs do not fit {images} image(s), {self.cls_channels} class channels "
@@ -82,7 +90,7 @@ class Outputs(NamedTuple):
         )
 
     def scores_lie_in_unit_range(self) -> bool:
-        """Whether all class values and factors run from 0 to 1."""
+        """Whether all class values and factors are within 0..1."""
         self.check(0)
         grids = [
             field.grid(level, self.anchors(level))
@@ -90,36 +98,37 @@ class Outputs(NamedTuple):
             if field is not None
             for level in range(len(field.levels))
         ]
-        fits = [(grid.amin() >= 0) & (grid.amax() <= 1) for grid in grids if grid.numel()]
-        return not fits or bool(torch.stack(fits).all())
+        in_range = [(grid.amin() >= 0) & (grid.amax() <= 1) for grid in grids if grid.numel()]
+        return not in_range or bool(torch.stack(in_range).all())
 
     def separate_maps(self) -> list[list[Tensor]]:
         """The class, box and factor maps as ordinary tensors, without the other channels."""
 
-        def alone(field: Field, level: int) -> Tensor:
+        def extract(field: Field, level: int) -> Tensor:
             grid = field.grid(level, self.anchors(level))
             return (
                 grid.permute(0, 2, 3, 1).flatten(1, 2).unflatten(2, field.levels[level].shape[2:])
             )
 
         fields = (field for field in self[:3] if isinstance(field, Field))
-        return [[alone(field, level) for level in range(len(field.levels))] for field in fields]
+        return [[extract(field, level) for level in range(len(field.levels))] for field in fields]
 
     def mapped(self, function: Callable[[Tensor], Tensor]) -> Outputs:
-        """With a function applied to each of the tensors."""
+        """A copy with ``function`` applied to every tensor."""
 
-        def each(field: Field) -> Field:
+        def map_field(field: Field) -> Field:
             return Field([function(level.detach()) for level in field.levels], field.window)
 
         return self._replace(
-            cls=each(self.cls),
-            preds=each(self.preds),
-            factor=self.factor and each(self.factor),
+            cls=map_field(self.cls),
+            preds=map_field(self.preds),
+            factor=self.factor and map_field(self.factor),
             by_label=None if self.by_label is None else function(self.by_label.detach()),
         )
 
 
 def sigmoid(logits: Tensor) -> Tensor:
+    """A sigmoid whose rounding does not depend on a value's position. See ``BLOCK``."""
     if logits.device != CPU:
         return logits.sigmoid()
     size = logits.numel()
@@ -128,6 +137,6 @@ def sigmoid(logits: Tensor) -> Tensor:
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
-    """Send an array to a device without waiting for that device's queue to drain."""
+    """Copy an array to a device without synchronising with it."""
     tensor = torch.from_numpy(array)
     return tensor if device == CPU else tensor.to(device, non_blocking=device.type == 'cuda')

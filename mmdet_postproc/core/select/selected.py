@@ -1,4 +1,4 @@
-"""What selection takes from the maps of one image."""
+"""The candidates that selection takes from the maps of one image."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ..instances import refuse_count
 
 
 class Selected(NamedTuple):
-    """Pairs of a prior and a class, on the host and not yet decoded."""
+    """Candidates as (prior, class) pairs, on the host and not yet decoded."""
 
     #: (n, 3) int64: ``levels``, ``prior_inds`` and ``labels``, which the kernels read together.
     places: np.ndarray
@@ -23,7 +23,15 @@ class Selected(NamedTuple):
     def from_scan(
         cls, places: np.ndarray, values: np.ndarray, preds: np.ndarray, logits: bool, factor: bool
     ) -> Selected:
-        """``values`` is (2, n rounded up to ``BLOCK``): the class values and the factors."""
+        """Build from the arrays of a scan.
+
+        Args:
+            places: (n, 3) int64 level, prior and label.
+            values: (2, n rounded up to ``BLOCK``) float32 class values and factors.
+            preds: (n, k) float32 box predictions.
+            logits: Whether ``values`` needs a sigmoid, which is applied in place.
+            factor: Whether the head has a score factor.
+        """
         if logits:
             torch.from_numpy(values).sigmoid_()
         count = len(places)
@@ -35,7 +43,7 @@ class Selected(NamedTuple):
 
     @property
     def prior_inds(self) -> np.ndarray:
-        """Counted within each level."""
+        """(n,) the index of each prior within its level."""
         return self.places[:, 1]
 
     @property
@@ -43,10 +51,12 @@ class Selected(NamedTuple):
         return self.places[:, 2].copy()
 
     def take(self, rows: np.ndarray) -> Selected:
+        """The candidates at these (m,) int64 indices."""
         places, scores, factors, preds = self
         factors = None if factors is None else factors.take(rows)
         return Selected(places.take(rows, 0), scores.take(rows), factors, preds.take(rows, 0))
 
 
 def refuse_too_many() -> None:
+    """Raise the error for more than ``MAX_CANDIDATES`` candidates in one image."""
     refuse_count('candidates in one image', 'raise score_thr or set nms_pre')

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Mapping, Sequence
+from typing import Mapping, Sequence
 
 import numpy as np
 
@@ -18,7 +18,7 @@ MAX_OFFSET_FRACTION = 0.5
 
 @dataclass(frozen=True, eq=False)
 class BoxCorrection(Stage):
-    """No side is moved out of the image, and one that was outside gets no farther."""
+    """Shifts each side of a box, without moving it (farther) outside the image."""
 
     #: (classes, 4) float32, or (1, 4) for all classes: the fractions to add to x1, y1, x2, y2.
     offsets: np.ndarray
@@ -29,21 +29,23 @@ class BoxCorrection(Stage):
 
     @classmethod
     def parse(cls, config: StageConfig) -> BoxCorrection | None:
-        key, given = config.option('box_correction')
-        if given is None:
+        key, value = config.option('box_correction')
+        if value is None:
             return None
-        if is_one_correction(given):
-            rows = [_four_fractions(key, given)]
+        if is_one_correction(value):
+            rows = [_four_fractions(key, value)]
         else:
-            rows = config.classes.table(key, given, _four_fractions, [0.0] * 4)
+            rows = config.classes.table(key, value, _four_fractions, [0.0] * 4)
         return cls(np.array(rows, np.float32)) if np.any(rows) else None
 
     def describe(self, names: Sequence[str]) -> dict[str, str]:
         return {'box_correction': format_value(self.offsets, names)}
 
     def summary(self, names: Mapping[int, str]) -> dict[str, str]:
-        most = abs(self.offsets).max()
-        return {'box_correction': f'sides of boxes moved by up to {most:.1%}, to fit your labels'}
+        largest = abs(self.offsets).max()
+        return {
+            'box_correction': f'sides of boxes moved by up to {largest:.1%}, to fit your labels'
+        }
 
     def lost_in_stock_tta(self, merge_decays: bool) -> list[str]:
         return ['box_correction']  # a flipped view's would be mirrored
@@ -52,25 +54,25 @@ class BoxCorrection(Stage):
     def indexes_by_label(self) -> bool:
         return len(self.offsets) > 1
 
-    def apply(self, found: Instances, context: Context) -> Instances:
-        require_upright(found, 'box_correction')
-        boxes, size = found.boxes, found.geometry.image_size
-        offsets = self.offsets[found.labels] if self.indexes_by_label else self.offsets
+    def apply(self, instances: Instances, context: Context) -> Instances:
+        require_upright(instances, 'box_correction')
+        boxes, size = instances.boxes, instances.geometry.image_size
+        offsets = self.offsets[instances.labels] if self.indexes_by_label else self.offsets
         moved = np.maximum(boxes + offsets * side_lengths(boxes), np.minimum(boxes, 0))
         if size is not None:
             moved = np.minimum(moved, np.maximum(boxes, np.concatenate((size, size))))
-        return found.replace(boxes=moved)
+        return instances.replace(boxes=moved)
 
-    def apply_tensors(self, found: Instances, context: TensorContext) -> Instances:
+    def apply_tensors(self, instances: Instances, context: TensorContext) -> Instances:
         import torch
 
         from ..tensor_ops.rows import for_class, with_padding_row
 
-        boxes, labels = with_padding_row(found.boxes), with_padding_row(found.labels)
+        boxes, labels = with_padding_row(instances.boxes), with_padding_row(instances.labels)
         moved = boxes + for_class(self.offsets, labels) * (boxes[:, 2:] - boxes[:, :2]).repeat(1, 2)
         moved = torch.max(moved, boxes.clamp(max=0))
         moved = torch.min(moved, torch.max(boxes, context.image_size.repeat(2)))
-        return found.replace(boxes=moved[:-1])
+        return instances.replace(boxes=moved[:-1])
 
 
 def side_lengths(boxes: np.ndarray) -> np.ndarray:
@@ -79,13 +81,13 @@ def side_lengths(boxes: np.ndarray) -> np.ndarray:
     return np.concatenate((sizes, sizes), 1)
 
 
-def is_one_correction(value: Any) -> bool:
-    """Whether a ``box_correction`` is one for all classes, which is a list too."""
+def is_one_correction(value: object) -> bool:
+    """Whether a ``box_correction`` is a single one for all classes, not a per-class list."""
     return values.is_sequence(value) and not any(map(values.is_sequence, value))
 
 
-def _four_fractions(key: str, given: Any) -> list[float]:
-    if not (values.is_sequence(given) and len(given) == 4):
-        wanted = 'expected four fractions of the width and height, for x1, y1, x2 and y2'
-        values.refuse(key, given, wanted)
-    return [values.number(key, own, -MAX_OFFSET_FRACTION, MAX_OFFSET_FRACTION) for own in given]
+def _four_fractions(key: str, value: object) -> list[float]:
+    if not (values.is_sequence(value) and len(value) == 4):
+        allowed = 'expected four fractions of the width and height, for x1, y1, x2 and y2'
+        values.refuse(key, value, allowed)
+    return [values.number(key, item, -MAX_OFFSET_FRACTION, MAX_OFFSET_FRACTION) for item in value]

@@ -46,16 +46,18 @@ class Consensus(Stage):
     def summary(self, names: Mapping[int, str]) -> dict[str, str]:
         return {'consensus': f'consensus {self.weight:g}, which favours boxes that many agree on'}
 
-    def apply(self, found: Instances, context: Context) -> Instances:
-        if len(found) == 0:
-            return found
-        require_upright(found, 'consensus')
-        scores, budget = np.maximum(found.scores, 0), pair_budget()
-        own = support(found.boxes, scores, found.labels, budget)
+    def apply(self, instances: Instances, context: Context) -> Instances:
+        if len(instances) == 0:
+            return instances
+        require_upright(instances, 'consensus')
+        scores, budget = np.maximum(instances.scores, 0), pair_budget()
+        supports = support(instances.boxes, scores, instances.labels, budget)
         check_pair_budget(budget)
-        return found.replace(scores=power_product(scores, own, (1 - self.weight, self.weight)))
+        return instances.replace(
+            scores=power_product(scores, supports, (1 - self.weight, self.weight))
+        )
 
-    def apply_tensors(self, found: Instances, context: TensorContext) -> Instances:
+    def apply_tensors(self, instances: Instances, context: TensorContext) -> Instances:
         import torch
 
         from ..tensor_ops.overlap import BoxColumns, over_neighbours
@@ -64,9 +66,9 @@ class Consensus(Stage):
         def agreement(ious: Tensor, scores: Tensor, *_: Tensor) -> Tensor:
             return (ious - MIN_IOU).relu() @ scores / (1 - MIN_IOU)
 
-        boxes, scores = BoxColumns.of(found.boxes, found.labels), found.scores.relu()
+        boxes, scores = BoxColumns.of(instances.boxes, instances.labels), instances.scores.relu()
         # A box agrees with itself, also one that has no area to overlap with.
         total = torch.max(over_neighbours(agreement, boxes, boxes, scores[:, None])[:, 0], scores)
-        own = total / (total + HALF_SUPPORT)
-        scores = power_product(scores, own, (1 - self.weight, self.weight))
-        return found.replace(scores=dropped(scores, found.scores > -math.inf))
+        supports = total / (total + HALF_SUPPORT)
+        scores = power_product(scores, supports, (1 - self.weight, self.weight))
+        return instances.replace(scores=dropped(scores, instances.scores > -math.inf))

@@ -34,8 +34,8 @@ class Fusion(Stage):
     @classmethod
     def parse(cls, config: StageConfig) -> Fusion:
         head = config.head
-        is_plain = head.has_factor is False and 'fusion' not in head.declared
-        key, name = config.option('fusion', 'none' if is_plain else head.fusion)
+        has_nothing_to_fuse = head.has_factor is False and 'fusion' not in head.declared
+        key, name = config.option('fusion', 'none' if has_nothing_to_fuse else head.fusion)
         values.choice(key, name, [*BUILT_IN_FUSIONS, *FUSIONS])
         exponents = _parse_exponents(config, name) or BUILT_IN_FUSIONS.get(name)
         if head.has_factor is False and (exponents is None or exponents[1]):
@@ -82,13 +82,15 @@ class Fusion(Stage):
             )
         return fused
 
-    def apply(self, found: Instances, context: Context) -> Instances:
-        scores = self.fuse(found.scores, found.factors)
-        return found if scores is found.scores else found.replace(scores=scores)
+    def apply(self, instances: Instances, context: Context) -> Instances:
+        scores = self.fuse(instances.scores, instances.factors)
+        return instances if scores is instances.scores else instances.replace(scores=scores)
 
-    def apply_tensors(self, found: Instances, context: TensorContext) -> Instances:
+    def apply_tensors(self, instances: Instances, context: TensorContext) -> Instances:
         assert self.exponents is not None
-        return found.replace(scores=power_product(found.scores, found.factors, self.exponents))
+        return instances.replace(
+            scores=power_product(instances.scores, instances.factors, self.exponents)
+        )
 
 
 def power_product(scores: Scores, factors: Scores | None, exponents: tuple[float, float]) -> Scores:
@@ -103,14 +105,14 @@ def power_product(scores: Scores, factors: Scores | None, exponents: tuple[float
 
 
 def _parse_exponents(config: StageConfig, name: str) -> tuple[float, float] | None:
-    key, given = config.option('exponents')
-    if given is None:
+    key, value = config.option('exponents')
+    if value is None:
         return None
     if name != 'power':
-        refuse(key, given, f"it needs fusion='power', not {name!r}")
-    if not (values.is_sequence(given) and len(given) == 2):
-        refuse(key, given, 'give two numbers (a, b), for cls^a * factor^b')
-    a, b = (values.number(key, item, 0, 100) for item in given)
+        refuse(key, value, f"it needs fusion='power', not {name!r}")
+    if not (values.is_sequence(value) and len(value) == 2):
+        refuse(key, value, 'give two numbers (a, b), for cls^a * factor^b')
+    a, b = (values.number(key, item, 0, 100) for item in value)
     if a == b == 0:
-        refuse(key, given, 'at least one must be above 0')
+        refuse(key, value, 'at least one must be above 0')
     return a, b

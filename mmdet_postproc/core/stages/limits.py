@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 class Limits(Stage):
     """Keeps the best detections that reach their class's threshold and fit under both caps.
 
-    Suppression runs this stage as a part of its own, through the two functions below.
+    Suppression applies these limits itself, through the two functions below.
     """
 
     #: float32, one entry for each class or one for all. It tests the calibrated score.
@@ -78,9 +78,9 @@ class Limits(Stage):
         return len(self.max_per_class) > 0 or len(self.conf_thr) > 1
 
 
-def within_limits(found: Instances, limits: LimitTables, max_num: int) -> Instances:
-    """The detections that are kept from among the ``max_num`` best, by falling score."""
-    return found[best_within_limits(found.scores, found.labels, max_num, *limits)]
+def within_limits(instances: Instances, limits: LimitTables, max_num: int) -> Instances:
+    """The detections that are kept from among the ``max_num`` best, by descending score."""
+    return instances[best_within_limits(instances.scores, instances.labels, max_num, *limits)]
 
 
 def rows_within_limits(scores: Tensor, labels: Tensor, limits: LimitTables, max_num: int) -> Tensor:

@@ -35,27 +35,27 @@ class MaxCandidates(Stage):
     def summary(self, names: Mapping[int, str]) -> dict[str, str]:
         return {'max_candidates': f'only the best {self.count:,} candidates of an image'}
 
-    def apply(self, found: Instances, context: Context) -> Instances:
-        return strongest(found, self.count)
+    def apply(self, instances: Instances, context: Context) -> Instances:
+        return strongest(instances, self.count)
 
-    def apply_tensors(self, found: Instances, context: TensorContext) -> Instances:
+    def apply_tensors(self, instances: Instances, context: TensorContext) -> Instances:
         from ..tensor_ops.rows import best_in_order, dropped, is_finite, take_instances
 
-        strength = _strength(found)
-        rows = best_in_order(dropped(strength, is_finite(strength)), self.count)
-        return take_instances(found, rows)
+        ranked = _ranking_scores(instances)
+        rows = best_in_order(dropped(ranked, is_finite(ranked)), self.count)
+        return take_instances(instances, rows)
 
 
-def strongest(found: Instances, count: int) -> Instances:
-    """What ``MaxCandidates(count)`` keeps."""
-    if not 0 < count < len(found):
-        return found[:count]
-    strength = _strength(found)
-    strength = np.where(np.isfinite(strength), strength, -np.inf)
-    least = np.partition(strength, -count)[-count]
-    above, tied = np.flatnonzero(strength > least), np.flatnonzero(strength == least)
-    return found[np.sort(np.concatenate((above, tied[: count - len(above)])))]
+def strongest(instances: Instances, count: int) -> Instances:
+    """The ``count`` candidates with the highest score * factor, in their original order."""
+    if not 0 < count < len(instances):
+        return instances[:count]
+    ranked = _ranking_scores(instances)
+    ranked = np.where(np.isfinite(ranked), ranked, -np.inf)
+    kth = np.partition(ranked, -count)[-count]
+    above, tied = np.flatnonzero(ranked > kth), np.flatnonzero(ranked == kth)
+    return instances[np.sort(np.concatenate((above, tied[: count - len(above)])))]
 
 
-def _strength(found: Instances) -> np.ndarray:
-    return found.scores if found.factors is None else found.scores * found.factors
+def _ranking_scores(instances: Instances) -> np.ndarray:
+    return instances.scores if instances.factors is None else instances.scores * instances.factors

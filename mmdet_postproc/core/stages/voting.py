@@ -57,16 +57,16 @@ class Voting(Stage):
         is_paa = self.method == 'paa'
         return {'voting': 'PAA box voting' if is_paa else f'box voting from IoU {self.iou:g}'}
 
-    def apply(self, found: Instances, context: Context) -> Instances:
+    def apply(self, instances: Instances, context: Context) -> Instances:
         voters, budget = context.candidates, pair_budget()
         require_upright(voters, f'voting={self.method!r}')
-        rows = voters.indices.searchsorted(found.indices)
+        rows = voters.indices.searchsorted(instances.indices)
         columns = voters.boxes, voters.scores, voters.labels
-        boxes = vote(found.boxes, rows, *columns, budget, self.iou, self.method == 'paa')
+        boxes = vote(instances.boxes, rows, *columns, budget, self.iou, self.method == 'paa')
         check_pair_budget(budget)
-        return found.replace(boxes=boxes)
+        return instances.replace(boxes=boxes)
 
-    def apply_tensors(self, found: Instances, context: TensorContext) -> Instances:
+    def apply_tensors(self, instances: Instances, context: TensorContext) -> Instances:
         import torch
 
         from ..tensor_ops.overlap import BoxColumns, over_neighbours
@@ -78,10 +78,13 @@ class Voting(Stage):
                 weights = weights * ((1 - ious) * (ious - 1) / PAA_SIGMA).exp()
             return weights @ values
 
-        voters, rows = context.candidates, with_padding_row(found.indices)
-        every, scores = BoxColumns.of(voters.boxes, voters.labels), voters.scores.relu()[:, None]
+        voters, rows = context.candidates, with_padding_row(instances.indices)
+        voter_boxes, scores = (
+            BoxColumns.of(voters.boxes, voters.labels),
+            voters.scores.relu()[:, None],
+        )
         values = torch.cat((voters.boxes * scores, scores), 1)
-        sums = over_neighbours(weighted_sum, every.at(rows), every, values)
+        sums = over_neighbours(weighted_sum, voter_boxes.at(rows), voter_boxes, values)
         unmoved = voters.boxes.index_select(0, rows)
         boxes = torch.where(sums[:, 4:] > 0, sums[:, :4] / sums[:, 4:], unmoved)
-        return found.replace(boxes=boxes[:-1])
+        return instances.replace(boxes=boxes[:-1])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import linecache
 from contextlib import contextmanager
-from typing import Any, Callable, Iterator, Sequence
+from typing import Callable, Iterator, Sequence
 from unittest import mock
 
 import torch
@@ -12,18 +12,18 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 _LOOP = """
-def loop(go, {state}, {given}):
+def loop(go, {state}, {inputs}):
     while bool(go):
-        go, {state} = body({state}, {given})
+        go, {state} = body({state}, {inputs})
     return {state},
 """
-#: Bound now, so that it tells the truth where ``as_in_inference`` hides the export from mmdet.
+#: Bound at import, so that it stays correct while ``as_in_inference`` patches the original.
 is_onnx = torch.onnx.is_in_onnx_export
 
 
 @contextmanager
 def as_in_inference() -> Iterator[None]:
-    """mmdet's branches for ONNX leave out padding masks, and on mmdet 3 some fail to import."""
+    """Make mmdet skip its ONNX branches, which omit padding masks or fail to import."""
     with mock.patch('torch.onnx.is_in_onnx_export', lambda: False):
         yield
 
@@ -39,24 +39,24 @@ def untraced() -> Iterator[None]:
         torch._C._set_tracing_state(state)
 
 
-def repeat(step: Callable[..., tuple], state: Sequence[Tensor], given: Any) -> Sequence[Tensor]:
-    """Do ``again, *state = step(given, *state)``, once and then as long as ``again`` is true.
+def repeat(step: Callable[..., tuple], state: Sequence[Tensor], inputs: tuple) -> Sequence[Tensor]:
+    """A do-while loop of ``proceed, *state = step(inputs, *state)`` that a trace can record.
 
-    The state keeps its shapes. ``given`` holds, in any tuples and lists, every other tensor that
+    The state keeps its shapes. ``inputs`` holds, in any tuples and lists, every other tensor that
     depends on the graph's inputs: one that ``step`` took from its closure would be frozen.
     """
     if not torch.jit.is_tracing():
-        again = True
-        while again:
-            again, *state = step(given, *state)
+        proceed = True
+        while proceed:
+            proceed, *state = step(inputs, *state)
         return state
 
-    leaves, structure = tree_flatten(given)
-    tensors = {place: leaf for place, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
+    leaves, structure = tree_flatten(inputs)
+    tensors = {position: leaf for position, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
 
     def flat_step(*arguments: Tensor) -> tuple:
-        own = {**dict(enumerate(leaves)), **dict(zip(tensors, arguments[len(state) :]))}
-        return step(tree_unflatten(list(own.values()), structure), *arguments[: len(state)])
+        by_position = {**dict(enumerate(leaves)), **dict(zip(tensors, arguments[len(state) :]))}
+        return step(tree_unflatten(list(by_position.values()), structure), *arguments[: len(state)])
 
     with untraced():
         # The tracer would take a tensor that is passed twice for one argument.
@@ -67,11 +67,12 @@ def repeat(step: Callable[..., tuple], state: Sequence[Tensor], given: Any) -> S
         return loop(torch.tensor(True), *state, *tensors.values())
 
 
-def _scripted(body: Any, state: int, given: int) -> Any:
-    """TorchScript has no ``*args``, and reads a function's source by the name of its file."""
-    counts = dict(state=state, given=given)
+def _scripted(body: Callable[..., tuple], state: int, inputs: int) -> Callable[..., tuple]:
+    """Generate and script a loop of this arity, because TorchScript has no ``*args``."""
+    # TorchScript reads a function's source through `linecache`, by its file name.
+    counts = dict(state=state, inputs=inputs)
     names = {kind: ', '.join(f'{kind}{i}' for i in range(n)) for kind, n in counts.items()}
-    source, file = _LOOP.format(**names), f'<loop of {state} and {given}>'
+    source, file = _LOOP.format(**names), f'<loop of {state} and {inputs}>'
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
     scope = dict(__name__=__name__, body=body)
     exec(compile(source, file, 'exec', dont_inherit=True), scope)

@@ -1,8 +1,8 @@
-"""How much boxes overlap, and sums over all overlapping pairs in bounded memory."""
+"""IoU on tensors, and reductions over all overlapping pairs in bounded memory."""
 
 from __future__ import annotations
 
-from typing import Any, Callable, NamedTuple
+from typing import Callable, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch import Tensor
 from .control import repeat
 from .rows import best_rows, count, take, true_rows
 
-#: How many boxes meet their neighbours at a time.
+#: The number of boxes that are compared with their neighbours in one step.
 _CHUNK = 96
 
 
@@ -29,7 +29,7 @@ class BoxColumns(NamedTuple):
         x1, y1, x2, y2 = (boxes[:, column] for column in range(4))
         x2, y2 = (x2 + offset, y2 + offset) if offset else (x2, y2)
         area = (x2 - x1).relu() * (y2 - y1).relu()
-        # A box without area shares none, and must not divide by zero.
+        # A box without area has no intersection, and an area of 1 avoids a division by zero.
         return cls(x1, y1, x2, y2, area + (area == 0).float(), groups.float())
 
     def at(self, rows: Tensor) -> BoxColumns:
@@ -40,10 +40,10 @@ def overlap(a: BoxColumns, b: BoxColumns, metric: str = 'iou') -> Tensor:
     """A value in 0..1, which is 0 across groups. The columns of the two broadcast."""
     width = (torch.min(a.x2, b.x2) - torch.max(a.x1, b.x1)).relu()
     height = (torch.min(a.y2, b.y2) - torch.max(a.y1, b.y1)).relu()
-    shared = width * height * (a.group == b.group).float()
+    intersection = width * height * (a.group == b.group).float()
     if metric == 'ios':
-        return shared / torch.min(a.area, b.area)
-    iou = shared / (a.area + b.area - shared)
+        return intersection / torch.min(a.area, b.area)
+    iou = intersection / (a.area + b.area - intersection)
     if metric == 'iou':
         return iou
     dx, dy = ((a.x1 - b.x1) + (a.x2 - b.x2)) * 0.5, ((a.y1 - b.y1) + (a.y2 - b.y2)) * 0.5
@@ -57,18 +57,18 @@ def over_neighbours(
 ) -> Tensor:
     """For each box, a row of ``reduce(ious, values, rows, other_rows)``, as wide as ``values``.
 
-    ``values`` has a row for each of ``others``. A few boxes that lie close together are taken at
-    a time, with those others that may overlap one of them. The last of the others is always there.
+    ``values`` has a row for each of ``others``. Each step takes a chunk of nearby boxes and the
+    others that may overlap it. The last of ``others`` is always included, so that none is empty.
     """
 
-    def step(given: Any, start: Tensor, result: Tensor) -> tuple:
-        boxes, others, values, order = given
+    def step(inputs: tuple, start: Tensor, result: Tensor) -> tuple:
+        boxes, others, values, order = inputs
         rows = order[start : start + _CHUNK]
-        own = boxes.at(rows)
-        near = (others.group > own.group.min() - 1) & (others.group < own.group.max() + 1)
-        near = true_rows(near & (others.x1 < own.x2.max()) & (others.x2 > own.x1.min()))
+        chunk = boxes.at(rows)
+        near = (others.group > chunk.group.min() - 1) & (others.group < chunk.group.max() + 1)
+        near = true_rows(near & (others.x1 < chunk.x2.max()) & (others.x2 > chunk.x1.min()))
         near = torch.cat((near, count(values)[None] - 1))
-        ious = overlap(BoxColumns(*(column[:, None] for column in own)), others.at(near))
+        ious = overlap(BoxColumns(*(column[:, None] for column in chunk)), others.at(near))
         reduced = reduce(ious, values.index_select(0, near), rows, near)
         result = result.scatter(0, rows[:, None].expand_as(reduced), reduced)
         return start + _CHUNK < count(order), start + _CHUNK, result

@@ -1,10 +1,11 @@
-"""Choosing rows. No count ever becomes a Python number, which a trace would freeze."""
+"""Selecting rows. No count becomes a Python number, which a trace would record as a constant."""
 
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +15,7 @@ from .control import is_onnx, untraced
 
 
 def count(values: Tensor) -> Tensor:
+    """The number of rows, as a tensor."""
     return torch._shape_as_tensor(values)[0]
 
 
@@ -23,7 +25,7 @@ def at_most(number: Tensor, limit: int) -> Tensor:
     )
 
 
-def divide(numbers: Tensor, by: Any) -> tuple[Tensor, Tensor]:
+def divide(numbers: Tensor, by: Tensor | int) -> tuple[Tensor, Tensor]:
     """``divmod`` of numbers that are not negative."""
     quotients = torch.div(numbers, by, rounding_mode='trunc')
     return quotients, numbers - quotients * by
@@ -34,23 +36,26 @@ def true_rows(mask: Tensor) -> Tensor:
 
 
 def take(rows: Tensor, *columns: Any) -> list[Any]:
+    """These rows of each tensor. A column that is None stays None."""
     return [None if column is None else column.index_select(0, rows) for column in columns]
 
 
-def take_instances(found: Instances, rows: Tensor) -> Instances:
-    """``found[rows]`` for tensor columns."""
-    return Instances(**{name: own.index_select(0, rows) for name, own in found.columns.items()})
+def take_instances(instances: Instances, rows: Tensor) -> Instances:
+    """``instances[rows]`` for tensor columns."""
+    return Instances(
+        **{name: column.index_select(0, rows) for name, column in instances.columns.items()}
+    )
 
 
 def best_rows(scores: Tensor, limit: int = UNLIMITED, best_first: bool = True) -> Tensor:
     """The rows of the ``limit`` highest scores. Of equal ones the earlier wins."""
-    if is_onnx():  # ONNX's TopK promises that, and torch's does not
+    if is_onnx():  # ONNX's TopK guarantees that, and torch's does not
         return scores.topk(at_most(count(scores), limit), sorted=best_first)[1]
     return scores.sort(stable=True, dim=0, descending=True)[1][:limit]
 
 
 def best_in_order(scores: Tensor, limit: int) -> Tensor:
-    """The same rows, rising."""
+    """The rows of the ``limit`` highest scores, in their original order."""
     rows = best_rows(scores, limit, best_first=False)
     return true_rows(torch.zeros_like(scores).scatter(0, rows, 1.0))
 
@@ -60,21 +65,21 @@ def is_finite(values: Tensor) -> Tensor:
 
 
 def dropped(scores: Tensor, keep: Tensor) -> Tensor:
-    """A score of minus infinity marks a candidate that is out."""
+    """Set the scores outside ``keep`` to minus infinity, which marks a dropped candidate."""
     return torch.where(keep, scores, torch.tensor(-math.inf))
 
 
-def for_class(table: Any, labels: Tensor) -> Tensor:
+def for_class(table: np.ndarray | Sequence[float], labels: Tensor) -> Tensor:
     """Each label's entry in a table that has one for each class, or one for them all."""
     entries = torch.tensor(table, dtype=torch.float32)
     return entries.index_select(0, labels) if len(table) > 1 else entries
 
 
 def with_padding_row(values: Tensor) -> Tensor:
-    """One more row of zeros, so that there is always one: reductions and decoders fail on none."""
+    """Append a row of zeros, because reductions and decoders fail on empty tensors."""
     with untraced():
-        spare = values.new_zeros(1, *values.shape[1:])
-    return torch.cat((values, spare))
+        padding = values.new_zeros(1, *values.shape[1:])
+    return torch.cat((values, padding))
 
 
 def rank_in_class(labels: Tensor) -> Tensor:

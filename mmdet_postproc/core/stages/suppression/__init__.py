@@ -1,5 +1,5 @@
 """``test_cfg.nms`` and ``postproc.class_groups``.
 
-The one stage that takes a package: ``stage`` declares it, ``config`` checks the ``nms`` dict, and
+The only stage that is a package: ``stage`` declares it, ``config`` checks the ``nms`` dict, and
 ``arrays`` and ``tensors`` hold its two forms.
 """

@@ -16,7 +16,7 @@ from ...config.values import refuse
 from ...kernels.greedy import DECAYS
 from ...kernels.overlap import METRICS
 from ...kernels.wbf import CONF_TYPES
-from ...registry import SUPPRESSIONS, from_operator
+from ...registry import SUPPRESSIONS, SuppressionFunction, from_operator
 from . import mmcv_methods
 
 mmcv_methods.register()
@@ -46,7 +46,7 @@ class Method(NamedTuple):
     class_agnostic: bool = False
     max_num: int = UNLIMITED
     #: Set for a method that is not built in. It is called with all boxes and their groups.
-    function: Callable[..., tuple[np.ndarray, np.ndarray]] | None = None
+    function: SuppressionFunction | None = None
 
     @property
     def decays(self) -> bool:
@@ -54,17 +54,17 @@ class Method(NamedTuple):
         return self.type in ('soft_nms', 'matrix_nms')
 
 
-def _offset(key: str, value: Any) -> int:
+def _offset(key: str, value: object) -> int:
     if not (values.is_number(value) and value in (0, 1)):
         refuse(key, value, 'give 0 or 1')
     return int(value)
 
 
-def _conf_type(key: str, value: Any) -> str | None:
+def _conf_type(key: str, value: object) -> str | None:
     return None if value is None else values.choice(key, value, CONF_TYPES)
 
 
-_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+_CHECKS: dict[str, Callable[[str, object], object]] = {
     'allows_overflow': values.flag,
     'conf_type': _conf_type,
     'kernel': partial(values.choice, choices=('linear', 'gaussian')),
@@ -77,45 +77,48 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
 }
 
 
-def parse_nms(key: str, cfg: Any, classes: Classes) -> Method | None:
+def parse_nms(key: str, cfg: object, classes: Classes) -> Method | None:
     """Check an ``nms`` dict, which errors call ``key``. None stands for no suppression."""
     if cfg is None:
         return None
-    given = values.section(key, cfg)
-    name, function = _method(f'{key}.type', given.pop('type', 'nms'))
-    agnostic = values.flag(f'{key}.class_agnostic', given.pop('class_agnostic', False))
-    max_num = values.count(f'{key}.max_num', given.pop('max_num', None)) or UNLIMITED  # 0: as mmcv
-    given.pop('split_thr', None)
+    options = values.section(key, cfg)
+    name, function = _method(f'{key}.type', options.pop('type', 'nms'))
+    agnostic = values.flag(f'{key}.class_agnostic', options.pop('class_agnostic', False))
+    max_num = (
+        values.count(f'{key}.max_num', options.pop('max_num', None)) or UNLIMITED
+    )  # 0: as mmcv
+    options.pop('split_thr', None)
     if function is None:
-        params = _built_in_params(key, name, given, classes)
+        params = _built_in_params(key, name, options, classes)
         return Method(name, params, agnostic, max_num)
-    _check_own_params(key, given, function)
-    return Method(name, given, agnostic, max_num, function)
+    _check_registered_params(key, options, function)
+    return Method(name, options, agnostic, max_num, function)
 
 
-def _method(key: str, name: Any) -> tuple[str, Callable[..., Any] | None]:
+def _method(key: str, name: object) -> tuple[str, SuppressionFunction | None]:
     if callable(name):  # mmengine's pure-Python configs write `type=nms`
         if not str(name.__module__).startswith('mmcv.'):
             return repr(name), from_operator(name)
-        name = name.__name__
+        name = getattr(name, '__name__', name)
     elif isinstance(name, str) and name.startswith('mmcv.ops.'):  # and this when they are dumped
         name = name.rpartition('.')[2]
-    return values.choice(key, name, [*METHODS, *SUPPRESSIONS]), SUPPRESSIONS.get(name)
+    name = values.choice(key, name, [*METHODS, *SUPPRESSIONS])
+    return name, SUPPRESSIONS.get(name)
 
 
 def _built_in_params(
-    key: str, name: str, given: dict[Any, Any], classes: Classes
+    key: str, name: str, options: dict[str, object], classes: Classes
 ) -> dict[str, Any]:
     defaults = METHODS[name]
-    if 'iou_thr' in given and 'iou_threshold' in defaults:  # mmcv's older spelling
-        if 'iou_threshold' in given:
-            refuse(f'{key}.iou_thr', given['iou_thr'], 'iou_threshold is set too: give only that')
-        given['iou_threshold'] = given.pop('iou_thr')
-    values.known_keys(key, given, [*defaults, *_SHARED_KEYS], _STALE_KEY_HINT)
-    params = {**defaults, **given}
+    if 'iou_thr' in options and 'iou_threshold' in defaults:  # mmcv's older spelling
+        if 'iou_threshold' in options:
+            refuse(f'{key}.iou_thr', options['iou_thr'], 'iou_threshold is set too: give only that')
+        options['iou_threshold'] = options.pop('iou_thr')
+    values.known_keys(key, options, [*defaults, *_SHARED_KEYS], _STALE_KEY_HINT)
+    params = {**defaults, **options}
     for param, value in params.items():
         if value is _REQUIRED:
-            refuse(key, given, f'type {name!r} needs {param}, a number from 0 to 1')
+            refuse(key, options, f'type {name!r} needs {param}, a number from 0 to 1')
         if param == 'iou_threshold':
             default = None if defaults[param] is _REQUIRED else defaults[param]
             table = classes.table(f'{key}.{param}', value, values.fraction, default)
@@ -125,14 +128,16 @@ def _built_in_params(
     return params
 
 
-def _check_own_params(key: str, given: dict[Any, Any], function: Callable[..., Any]) -> None:
-    """Hold the keys against the signature of the method, whose first two are boxes and scores."""
-    own = list(inspect.signature(function).parameters.values())[2:]
-    named = [p for p in own if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
-    if not any(p.kind == p.VAR_KEYWORD for p in own):
-        values.known_keys(key, given, [*(p.name for p in named), *_SHARED_KEYS], _STALE_KEY_HINT)
+def _check_registered_params(
+    key: str, options: dict[str, object], function: SuppressionFunction
+) -> None:
+    """Check the keys against the method's signature, after its boxes and scores."""
+    extra = list(inspect.signature(function).parameters.values())[2:]
+    named = [p for p in extra if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    if not any(p.kind == p.VAR_KEYWORD for p in extra):
+        values.known_keys(key, options, [*(p.name for p in named), *_SHARED_KEYS], _STALE_KEY_HINT)
     for param in named:
-        if param.default is param.empty and param.name not in given:
-            refuse(key, given, f'this type needs {param.name}')
-    if values.is_number(given.get('iou_threshold')):
-        values.fraction(f'{key}.iou_threshold', given['iou_threshold'])
+        if param.default is param.empty and param.name not in options:
+            refuse(key, options, f'this type needs {param.name}')
+    if values.is_number(options.get('iou_threshold')):
+        values.fraction(f'{key}.iou_threshold', options['iou_threshold'])

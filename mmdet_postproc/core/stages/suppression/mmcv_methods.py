@@ -3,22 +3,31 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ....errors import OptionError
-from ...registry import MMCV_SUPPRESSIONS, SUPPRESSIONS
+from ...registry import MMCV_SUPPRESSIONS, SUPPRESSIONS, SuppressionFunction
+
+if TYPE_CHECKING:
+    import torch
 
 
-def _signature(boxes: Any, scores: Any, iou_threshold: float, clockwise: bool = True) -> None:
+def _signature(
+    boxes: np.ndarray, scores: np.ndarray, iou_threshold: float, clockwise: bool = True
+) -> None:
     """The keys that these methods take."""
 
 
-def _method(name: str) -> Callable[..., Any]:
+def _method(name: str) -> SuppressionFunction:
     @functools.wraps(_signature)
     def suppress(
-        boxes: np.ndarray, scores: np.ndarray, groups: np.ndarray, device: Any, **keys: Any
+        boxes: np.ndarray,
+        scores: np.ndarray,
+        groups: np.ndarray,
+        device: str | torch.device,
+        **keys: object,
     ) -> tuple[np.ndarray, np.ndarray]:
         import mmcv.ops
         import torch

@@ -53,16 +53,16 @@ class Suppression(Stage):
         rows = {'nms': f'{method.type}: {listed}'}
         if groups is not None:
             members = (np.flatnonzero(groups == group).tolist() for group in np.unique(groups))
-            named = [[names[i] if names else i for i in own] for own in members if len(own) > 1]
+            named = [
+                [names[i] if names else i for i in labels] for labels in members if len(labels) > 1
+            ]
             rows['class_groups'] = str(named)
         return rows
 
     def summary(self, names: Mapping[int, str]) -> dict[str, str]:
         method, params = self.method, self.method.params
-        phrase, ious = (
-            _TITLES.get(method.type, method.type),
-            np.ravel(params.get('iou_threshold', ())),
-        )
+        phrase = _TITLES.get(method.type, method.type)
+        ious = np.ravel(params.get('iou_threshold', ()))
         if method.type == 'soft_nms':
             phrase = f'{params["method"]} {phrase}'.replace('gaussian', 'Gaussian')
         if method.type == 'matrix_nms' or params.get('method') == 'gaussian':
@@ -105,26 +105,28 @@ class Suppression(Stage):
         """Whether a box can suppress one of another class."""
         return self.method.class_agnostic or self.class_groups is not None
 
-    def apply(self, found: Instances, context: Context) -> Instances:
+    def apply(self, instances: Instances, context: Context) -> Instances:
         if self.method is _NO_METHOD:
-            return within_limits(found, context.limits, UNLIMITED)
-        groups = found.labels
+            return within_limits(instances, context.limits, UNLIMITED)
+        groups = instances.labels
         if self.method.class_agnostic:
             groups = np.zeros_like(groups)
         elif self.class_groups is not None:
             groups = self.class_groups[groups]
-        return arrays.suppress(found, groups, self.method, context)
+        return arrays.suppress(instances, groups, self.method, context)
 
-    def apply_tensors(self, found: Instances, context: TensorContext) -> Instances:
+    def apply_tensors(self, instances: Instances, context: TensorContext) -> Instances:
         from ...tensor_ops.rows import take_instances
         from .tensors import final_scores
 
         if self.method is not _NO_METHOD:
-            found = found.replace(
-                scores=final_scores(found, self.method, self.class_groups, context)
+            instances = instances.replace(
+                scores=final_scores(instances, self.method, self.class_groups, context)
             )
-        rows = rows_within_limits(found.scores, found.labels, context.limits, self.method.max_num)
-        return take_instances(found, rows).replace(indices=rows)
+        rows = rows_within_limits(
+            instances.scores, instances.labels, context.limits, self.method.max_num
+        )
+        return take_instances(instances, rows).replace(indices=rows)
 
 
 #: What runs under ``nms=None``: only the limits.

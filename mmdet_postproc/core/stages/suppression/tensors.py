@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 import torch
@@ -22,13 +21,18 @@ from .config import Method, parse_nms
 
 
 def final_scores(
-    found: Instances, method: Method, class_groups: np.ndarray | None, context: TensorContext
+    instances: Instances, method: Method, class_groups: np.ndarray | None, context: TensorContext
 ) -> Tensor:
     """(n,) each candidate's score after suppression, or minus infinity if it is removed.
 
-    One that the limits will cut may be removed already.
+    A candidate that the limits would drop may be removed too.
     """
-    boxes, scores, labels, limits = found.boxes, found.scores, found.labels, context.limits
+    boxes, scores, labels, limits = (
+        instances.boxes,
+        instances.scores,
+        instances.labels,
+        context.limits,
+    )
     groups, classes = labels, context.num_classes
     if method.class_agnostic:
         groups, classes = torch.zeros_like(labels), 1
@@ -44,34 +48,40 @@ def final_scores(
         scores = dropped(scores, scores >= params['min_score'])
     elif params['score_threshold'] > 0:  # mmcv keeps only the scores above it
         scores = dropped(scores, scores > params['score_threshold'])
-    own = BoxColumns.of(boxes, groups, params['offset'])
+    box_columns = BoxColumns.of(boxes, groups, params['offset'])
     is_plain = method.type == 'nms' and params['metric'] == 'iou'
     if is_plain and len(set(params['iou_threshold'])) == 1 and is_onnx():
-        most = method.max_num
+        max_per_group = method.max_num
         if not (_has_class_limits(limits) and mixes_classes):
-            most = min(most, limits.max_per_img)
-        return _by_operator(own, scores, method, most, classes)
-    return _greedy(own, scores, labels, method, limits, mixes_classes)
+            max_per_group = min(max_per_group, limits.max_per_img)
+        return _by_operator(box_columns, scores, method, max_per_group, classes)
+    return _greedy(box_columns, scores, labels, method, limits, mixes_classes)
 
 
 def _matrix(boxes: BoxColumns, scores: Tensor, kernel: str, sigma: float) -> Tensor:
     def with_better(ious: Tensor, values: Tensor, rows: Tensor, others: Tensor) -> Tensor:
         return ious * (values[:, 0] < rows[:, None].float()).float()
 
-    def covering(*pairs: Tensor) -> Tensor:
+    def max_iou(*pairs: Tensor) -> Tensor:
         return with_better(*pairs).max(1, keepdim=True)[0]
 
-    def harm(ious: Tensor, values: Tensor, *rows: Tensor) -> Tensor:
-        ious, covered = with_better(ious, values, *rows), values[:, 1]
+    def worst_decay(ious: Tensor, values: Tensor, *rows: Tensor) -> Tensor:
+        ious, compensate_iou = with_better(ious, values, *rows), values[:, 1]
         if kernel == 'gaussian':
-            return (ious * ious - covered * covered).max(1, keepdim=True)[0].expand(-1, 2)
-        ratios = torch.where(covered < 1, (1 - ious) / (1 - covered), torch.tensor(1.0))
+            return (
+                (ious * ious - compensate_iou * compensate_iou)
+                .max(1, keepdim=True)[0]
+                .expand(-1, 2)
+            )
+        ratios = torch.where(
+            compensate_iou < 1, (1 - ious) / (1 - compensate_iou), torch.tensor(1.0)
+        )
         return ratios.min(1, keepdim=True)[0].expand(-1, 2)
 
     order = best_rows(scores)
     boxes, ranks = boxes.at(order), torch.arange(count(order))[:, None].float()
-    covered = over_neighbours(covering, boxes, boxes, ranks)
-    worst = over_neighbours(harm, boxes, boxes, torch.cat((ranks, covered), 1))[:, 0]
+    compensate_iou = over_neighbours(max_iou, boxes, boxes, ranks)
+    worst = over_neighbours(worst_decay, boxes, boxes, torch.cat((ranks, compensate_iou), 1))[:, 0]
     decay = (worst * -sigma).exp() if kernel == 'gaussian' else worst
     return dropped(scores * scores.scatter(0, order, decay), scores > -math.inf)
 
@@ -89,89 +99,113 @@ def _greedy(
     limits: LimitTables,
     mixes_classes: bool,
 ) -> Tensor:
-    """Take the best box, lower those that it overlaps, and repeat until no more can be kept."""
+    """Keep the best box, decay those that it overlaps, and repeat until no more can be kept."""
     params, (conf_thr, caps, max_per_img) = method.params, limits
-    decay, is_filtered = params.get('method', 'hard'), _has_class_limits(limits)
-    floor = max(params.get('min_score', np.finfo(np.float32).min), float(conf_thr.min()))
-    # A box that cannot leave still counts for `max_num`, and lowers the other classes of its group.
-    skips_hopeless = method.max_num == UNLIMITED and not mixes_classes
+    decay, has_class_limits = params.get('method', 'hard'), _has_class_limits(limits)
+    min_score = max(params.get('min_score', np.finfo(np.float32).min), float(conf_thr.min()))
+    # A box that cannot be kept still counts for `max_num`, and decays other classes of its group.
+    drops_early = method.max_num == UNLIMITED and not mixes_classes
 
-    def step(given: Any, current: Tensor, out: Tensor, final: Tensor, *counts: Tensor) -> tuple:
-        """``out`` is minus infinity for the boxes that are done with, and else 0."""
-        (boxes, labels, thresholds, least), (turns, left, room) = given, counts
-        score, best = (current + out).max(0, keepdim=True)
-        # When none is left, `best` is a box that has had its turn.
+    def step(
+        inputs: tuple, current: Tensor, done_mask: Tensor, final: Tensor, *counts: Tensor
+    ) -> tuple:
+        """``done_mask`` is minus infinity for processed or dropped boxes, and 0 for the rest."""
+        (boxes, labels, thresholds, min_scores), (steps_left, slots_left, class_slots) = (
+            inputs,
+            counts,
+        )
+        score, best = (current + done_mask).max(0, keepdim=True)
+        # When no box is left, `best` is one that was already processed.
         final = final.scatter(0, best, torch.max(score, final.index_select(0, best)))
-        out = out.scatter(0, best, torch.tensor([-math.inf]))
-        amount = overlap(boxes, boxes.at(best), params['metric'])
-        leaves: Any = 1
-        if is_filtered:
-            passes = score >= least.index_select(0, best)
-            leaves = (passes & (room.index_select(0, best) > 0)).long()
-            room = room - ((labels == labels.index_select(0, best)) & passes).float()
+        done_mask = done_mask.scatter(0, best, torch.tensor([-math.inf]))
+        iou = overlap(boxes, boxes.at(best), params['metric'])
+        is_kept: Tensor | int = 1
+        if has_class_limits:
+            passes = score >= min_scores.index_select(0, best)
+            is_kept = (passes & (class_slots.index_select(0, best) > 0)).long()
+            class_slots = class_slots - ((labels == labels.index_select(0, best)) & passes).float()
         if decay == 'hard':
-            out = dropped(out, amount <= thresholds)
+            done_mask = dropped(done_mask, iou <= thresholds)
         elif decay == 'gaussian':
-            current = current * (amount * amount / -params['sigma']).exp()
+            current = current * (iou * iou / -params['sigma']).exp()
         elif decay == 'linear':
-            current = current * (1 - amount * (amount >= thresholds).float())
+            current = current * (1 - iou * (iou >= thresholds).float())
         else:  # an overlap of 0 reaches a threshold of 0, but only within the group
-            spared = (amount < thresholds) | (boxes.group != boxes.group.index_select(0, best))
-            current = current * spared.float()
-        turns, left = turns - 1, left - leaves
-        again = (score >= floor) & (turns > 0) & (left > 0)
-        if is_filtered:
-            hopeful = dropped(out, (current >= least) & (room > 0))
-            again, out = again & (hopeful.max() == 0), hopeful if skips_hopeless else out
-        return again, current, out, final, turns, left, room
+            unaffected = (iou < thresholds) | (boxes.group != boxes.group.index_select(0, best))
+            current = current * unaffected.float()
+        steps_left, slots_left = steps_left - 1, slots_left - is_kept
+        proceed = (score >= min_score) & (steps_left > 0) & (slots_left > 0)
+        if has_class_limits:
+            keepable = dropped(done_mask, (current >= min_scores) & (class_slots > 0))
+            proceed, done_mask = (
+                proceed & (keepable.max() == 0),
+                keepable if drops_early else done_mask,
+            )
+        return proceed, current, done_mask, final, steps_left, slots_left, class_slots
 
-    zeros, is_in = torch.zeros_like(scores), scores > -math.inf
-    least = for_class(np.maximum(conf_thr, floor), labels) + zeros
-    room = for_class(caps if len(caps) else [math.inf], labels) + zeros
-    counts = torch.tensor([method.max_num]), torch.tensor([max_per_img]), room
-    state = torch.where(is_in, scores, zeros), dropped(zeros, is_in), zeros - math.inf, *counts
+    zeros, is_valid = torch.zeros_like(scores), scores > -math.inf
+    min_scores = for_class(np.maximum(conf_thr, min_score), labels) + zeros
+    class_slots = for_class(caps if len(caps) else [math.inf], labels) + zeros
+    counts = torch.tensor([method.max_num]), torch.tensor([max_per_img]), class_slots
+    state = (
+        torch.where(is_valid, scores, zeros),
+        dropped(zeros, is_valid),
+        zeros - math.inf,
+        *counts,
+    )
     thresholds = for_class(params['iou_threshold'], labels)
-    final = repeat(step, state, (boxes, labels, thresholds, least))[2]
-    return dropped(final, final >= floor)
+    final = repeat(step, state, (boxes, labels, thresholds, min_scores))[2]
+    return dropped(final, final >= min_score)
 
 
 def _by_operator(
-    boxes: BoxColumns, scores: Tensor, method: Method, most: int, groups: int
+    boxes: BoxColumns, scores: Tensor, method: Method, max_per_group: int, groups: int
 ) -> Tensor:
     """Plain NMS through ONNX's own operator, which is several times as fast as the loop.
 
-    It keeps at most ``most`` boxes in each of the ``groups``.
+    It keeps at most ``max_per_group`` boxes in each of the ``groups``.
     """
-    # The operator would turn an inside-out box round. Shifting the groups apart would round IoUs.
+    # The operator would reorder swapped corners. Offsetting the groups would round the IoUs.
     x1, y1, x2, y2 = boxes[:4]
     corners = torch.stack((x1, y1, torch.max(x1, x2), torch.max(y1, y2)), 1)
-    nothing = torch.full_like(scores, -math.inf)
-    by_group = nothing.expand(groups, -1).scatter(0, boxes.group.long()[None], scores[None])
+    all_dropped = torch.full_like(scores, -math.inf)
+    by_group = all_dropped.expand(groups, -1).scatter(0, boxes.group.long()[None], scores[None])
     threshold = torch.tensor(method.params['iou_threshold'][:1], dtype=torch.float32)
-    limits = torch.tensor([min(most, 2**31 - 1)]), threshold, torch.tensor([-3e38])
+    limits = torch.tensor([min(max_per_group, 2**31 - 1)]), threshold, torch.tensor([-3e38])
     kept = _NonMaxSuppression.apply(corners[None], by_group[None], *limits)[:, 2]
-    return nothing.scatter(0, kept, *take(kept, scores))
+    return all_dropped.scatter(0, kept, *take(kept, scores))
 
 
 class _NonMaxSuppression(torch.autograd.Function):
-    """Gives a row (image, group, box) for each box that stays."""
+    """Returns a row (image, group, box) for each kept box."""
 
     @staticmethod
-    def forward(ctx: Any, boxes: Tensor, by_group: Tensor, most: Any, iou: Any, floor: Any) -> Any:
+    def forward(
+        ctx: object,
+        boxes: Tensor,
+        by_group: Tensor,
+        max_per_group: Tensor,
+        iou: Tensor,
+        min_score: Tensor,
+    ) -> Tensor:
         """It runs once, on the tracer's example."""
         with untraced():
-            groups, rows = (by_group[0] > floor).nonzero().unbind(1)
+            groups, rows = (by_group[0] > min_score).nonzero().unbind(1)
             method = parse_nms('nms', dict(iou_threshold=float(iou)), Classes(None))
             assert method is not None
             columns = boxes[0, rows], by_group[0, groups, rows], groups
-            found = Instances(*(np.ascontiguousarray(own.detach().numpy()) for own in columns))
+            instances = Instances(
+                *(np.ascontiguousarray(column.detach().numpy()) for column in columns)
+            )
             no_limits = LimitTables(**vars(Limits()))
-            kept = greedy_nms(found, found.labels, method, no_limits)[0] if len(rows) else []
+            kept = (
+                greedy_nms(instances, instances.labels, method, no_limits)[0] if len(rows) else []
+            )
             result = torch.stack((0 * groups, groups, rows), 1)[kept]
         return result.clone()
 
     @staticmethod
-    def symbolic(graph: Any, *inputs: Any) -> Any:
+    def symbolic(graph: torch.Graph, *inputs: torch.Value) -> torch.Value:
         """``graph.op`` would put the node outside the loop over the images."""
         kept = graph.insertNode(graph.create('onnx::NonMaxSuppression', inputs)).output()
         return kept.setType(inputs[2].type().with_sizes([None, 3]))
