@@ -256,7 +256,7 @@ def test_a_fit_holds_up_and_serves_files_without_labels(capsys):
         assert cause in capsys.readouterr().err
     for names in (['1.json', '0.json'], [write('a.json', new[1]), write('b.json', new[0])]):
         assert main(['ensemble', *names, '--out', 'x.json', '--load-fit', 'fits/fit.json'])
-        assert 'changed places' in capsys.readouterr().err
+        assert 'swapped' in capsys.readouterr().err
 
 
 def test_the_held_out_gain_is_not_the_gain_on_the_fitted_images(monkeypatch, capsys):

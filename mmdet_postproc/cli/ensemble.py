@@ -19,14 +19,14 @@ from ..core.stages.order import Stages
 from ..core.stages.suppression.config import METHODS, parse_nms
 from ..ensemble import summary
 from ..ensemble.coverage import coverage
-from ..ensemble.fit import fit, winner
+from ..ensemble.fit import fit
 from ..ensemble.fit_file import load_fit, save_fit
 from ..ensemble.fusion import Ensemble, Member
 from ..errors import InputError
 from ..files import require_safe_output
 from . import result_options
 
-#: Below this, a weak model's boxes pull those of a strong one off their objects.
+#: At a lower IoU, a weak model's boxes are fused with a strong model's and degrade them.
 _MATCHED_IOU = 0.75
 
 
@@ -36,7 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add('--out', required=True, type=Path, help='the fused result file')
     add('--ann', type=Path, metavar='GT.json', help='print the mAP of each file and of the result')
     weigh = parser.add_mutually_exclusive_group().add_argument
-    weigh('--weights', nargs='+', type=float, metavar='W', help='one a file (default: all 1)')
+    weigh(
+        '--weights', nargs='+', type=float, metavar='W', help='one for each file (default: all 1)'
+    )
     weigh(
         '--save-fit',
         type=Path,
@@ -56,8 +58,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar='KEY=VALUE',
         help='more keys of the method, as in test_cfg.nms: method=gaussian class_agnostic=true',
     )
-    add('--skip-box-thr', type=float, default=0.0, help='first drop the inputs that score lower')
-    add('--conf-thr', type=float, help='drop the results that score lower')
+    add('--skip-box-thr', type=float, default=0.0, help='drop inputs with a lower score')
+    add('--conf-thr', type=float, help='drop fused boxes with a lower score')
     add('--max-per-class', type=int, help='in each image (default: no limit)')
     add('--max-per-img', type=int, help='default: no limit')
     reading = parser.add_argument_group('reading the files')
@@ -65,7 +67,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     result_options.add_image_options(reading)
 
 
-def _setting(text: str) -> tuple[str, Any]:
+def _setting(text: str) -> tuple[str, object]:
     key, equals, value = text.partition('=')
     if not equals:
         raise argparse.ArgumentTypeError(f'{text!r} is not KEY=VALUE')
@@ -89,15 +91,15 @@ def run(args: argparse.Namespace) -> int:
 
     truth = coco_files.read_truth(args.ann) if args.ann else None
     catalog = truth.catalog if truth else Catalog()
-    models, doubts = _read(paths, conventions, catalog, truth)
+    models, warnings = _read(paths, conventions, catalog, truth)
     images = truth.image_count if truth else len(catalog.images.spellings)
     covered = coverage(paths, models, images, args.missing_images)
     stages = _stages(args, max(len(catalog.categories.spellings), 1))
     is_fitted = bool(args.save_fit or saved)
-    ensemble = Ensemble(models, covered.has_say, stages, min_score, is_fitted)
-    choices = fit(ensemble, truth) if truth and args.save_fit else []
-    if choices:
-        members = winner(choices).members
+    ensemble = Ensemble(models, covered.was_run, stages, min_score, is_fitted)
+    fitted = fit(ensemble, truth) if truth and args.save_fit else None
+    if fitted:
+        members = fitted.selected.members
         save_fit(args.save_fit, members, paths, models, options)
     elif saved:
         saved.check_order(paths, models)
@@ -107,10 +109,10 @@ def run(args: argparse.Namespace) -> int:
     coco_files.write_results(args.out, fused, catalog)
 
     for line in itertools.chain(
-        summary.table([*paths, args.out], [*models, fused], members, images, truth, bool(choices)),
+        summary.table([*paths, args.out], [*models, fused], members, images, truth, bool(fitted)),
         summary.gaps(paths, covered),
-        (f'{doubt}.' for doubt in doubts),
-        summary.held_out(choices, args.save_fit) if choices else (),
+        (f'{warning}.' for warning in warnings),
+        summary.held_out(fitted, args.save_fit) if fitted else (),
     ):
         print(line, flush=True)
     return 0
@@ -119,17 +121,19 @@ def run(args: argparse.Namespace) -> int:
 def _read(
     paths: list[Path], conventions: list[Conventions], catalog: Catalog, truth: Truth | None
 ) -> tuple[list[Results], list[str]]:
-    """The files' detections, and any doubts that they belong together."""
-    files, doubts = [], []
+    """The files' detections, and warnings if the files seem not to match."""
+    files, warnings = [], []
     progress = tqdm(paths, desc='Reading', unit=' files', delay=1, leave=False)
-    for path, own in zip(progress, conventions):
-        files.append(ResultFile(path, coco_files.read_results(path, catalog, own), own))
+    for path, convention in zip(progress, conventions):
+        files.append(
+            ResultFile(path, coco_files.read_results(path, catalog, convention), convention)
+        )
         if truth is not None:
-            doubts += coco_files.check_against_truth(files[-1], truth)
+            warnings += coco_files.check_against_truth(files[-1], truth)
     for earlier, later in itertools.combinations(files if truth is None else (), 2):
-        doubts += coco_files.check_against_results(later, earlier, catalog)
+        warnings += coco_files.check_against_results(later, earlier, catalog)
         coco_files.check_against_results(earlier, later, catalog)  # for its box format
-    return [file.results for file in files], doubts
+    return [file.results for file in files], warnings
 
 
 def _nms(args: argparse.Namespace) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from .. import runtime
 from ..errors import OptionError
-from ..tuning import Plan, Result, steps, tune, tune_results
+from ..tuning import Plan, TuningResult, steps, tune, tune_results
 from ..tuning.plan import OBJECTIVES, REFINEMENTS, THRESHOLD_OBJECTIVES
 from ..tuning.report.summary import summary
 from ..tuning.work_dir import OUTPUTS
@@ -61,14 +61,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs='*',
         type=_target,
         metavar='NAME=TARGET',
-        help='a precision floor for the named classes, such as person=0.85; for '
-        'recall-at-precision, the others are held to --precision',
+        help='a minimum precision for the named classes, such as person=0.85; for '
+        'recall-at-precision, the other classes must reach --precision',
     )
-    for option, value, what in (
+    for option, value, description in (
         ('--calibrate', True, 'fit a score calibration (the default for map and --results)'),
-        ('--no-calibrate', False, 'fit none'),
+        ('--no-calibrate', False, 'do not fit one'),
     ):
-        add(option, dest='calibrate', action='store_const', const=value, help=what)
+        add(option, dest='calibrate', action='store_const', const=value, help=description)
     for option, default in (
         ('--conf-thr', "across the detector's scores"),
         ('--nms-iou', '0.1 0.8 0.05; for map, 0.3 0.7 0.1'),
@@ -85,9 +85,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         '--min-objects',
         type=int,
         metavar='N',
-        help='a class with fewer fits no threshold or cap by itself (default: 20)',
+        help='a class with fewer objects gets no independent threshold or cap (default: 20)',
     )
-    add('--exportable', action='store_true', help='search only what export can carry')
+    add('--exportable', action='store_true', help='search only settings that export supports')
     add('--folds', type=int, default=Plan.folds, help='for cross-validation (default: %(default)s)')
     add('--seed', type=int, default=Plan.seed, help='for the folds and the bootstrap')
 
@@ -108,13 +108,13 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _tune(args: argparse.Namespace) -> Result | None:
+def _tune(args: argparse.Namespace) -> TuningResult | None:
     network, file = (
         {name: getattr(args, name) for name in names if getattr(args, name)}
         for names in (_FOR_A_NETWORK, _FOR_A_FILE)
     )
     if network and file:
-        raise OptionError(f'{min(network)} and {min(file)} do not go together: {_USAGE}')
+        raise OptionError(f'{min(network)} and {min(file)} cannot be combined: {_USAGE}')
     if args.results and args.ann:
         file.update(result_options.conventions(args)[0]._asdict())
         return tune_results(**file, work_dir=args.work_dir, plan=_plan(args))

@@ -15,33 +15,43 @@ from ..tuning.score.objectives import MeanAP
 from ..tuning.score.trials import Outcome, Trials
 from ..tuning.search.calibrate import fitted_points
 from ..tuning.search.folds import Folds
+from ..tuning.search.model_selection import HeldOutScore, select_simplest
 from .fusion import Ensemble, Member
 
 FOLDS = 5
-#: A file's weight is (its mAP / the best file's) to one of these powers. One number for all the
-#: files holds up on few images, and spans all from equal weights to the best file alone.
+#: A file's weight is (its mAP / the best file's mAP) to one of these powers. A single parameter
+#: does not overfit on few images, and ranges from equal weights to the best file alone.
 _POWERS = (0, 2, 4, 8, 16, 32, 64, np.inf)
-_LEAST_WEIGHT = 0.02
+_MIN_WEIGHT = 0.02
 
 
-class Choice(NamedTuple):
+class Weighting(NamedTuple):
+    """One way to weight and calibrate the files."""
+
     name: str
     members: list[Member]
-    #: The mAP over the best file's, on images that had no say in the fit, and its 95% interval.
+    #: The held-out mAP minus the best file's, and the 95% confidence interval of that.
     gain: float
     interval: tuple[float, float]
-    #: The same gain on all images, as the command's table shows it.
-    fitted_gain: float
 
 
-def winner(choices: Sequence[Choice]) -> Choice:
-    """The first with the best held-out gain, of those that lose nothing on all images."""
-    eligible = [choice for choice in choices if choice.fitted_gain >= 0]
-    return max(eligible, key=lambda choice: round(choice.gain, 4))
+class EnsembleFit(NamedTuple):
+    #: From simple to complex: the best file alone, equal weights, and fitted weights.
+    weightings: list[Weighting]
+    selected: Weighting
 
 
-def fit(ensemble: Ensemble, truth: Truth) -> list[Choice]:
-    """The best file alone, no fit, and the fit: the simplest first."""
+def fit(ensemble: Ensemble, truth: Truth) -> EnsembleFit:
+    """Fit each file's calibration and weight, and compare that with two simpler weightings.
+
+    Args:
+        ensemble: The files to fuse.
+        truth: The annotations of their images.
+
+    Returns:
+        The weightings, and the simplest that ties with the best on held-out images. One whose mAP
+        on all images is below the best file's is never selected.
+    """
     with_objects = len(np.unique(truth.images[~truth.crowds]))
     if with_objects < FOLDS:
         raise InputError(
@@ -57,53 +67,59 @@ def fit(ensemble: Ensemble, truth: Truth) -> list[Choice]:
         return _outcome(trials, list(ensemble.detections(members, range(trials.images))))
 
     training = tqdm(folds.training, desc='Fitting', delay=1, leave=False)
-    *by_fold, (members, outcome) = (_best_members(trials, alone, fused, seen) for seen in training)
-    held_out = folds.pooled_for_map((own, [fold]) for fold, (_, own) in enumerate(by_fold))
+    *by_fold, (members, outcome) = (
+        _best_members(trials, alone, fused, weights) for weights in training
+    )
+    held_out = folds.pooled_for_map(
+        (fold_outcome, [fold]) for fold, (_, fold_outcome) in enumerate(by_fold)
+    )
 
-    once = folds.training[-1]
-    best = int(np.argmax([_mean_ap(trials, each, once) for each in alone]))
+    all_images = folds.training[-1]
+    best = int(np.argmax([_mean_ap(trials, single, all_images) for single in alone]))
     only_best = [Member(float(index == best)) for index in range(len(alone))]
     best_alone = fused(only_best)  # with the user's thresholds and caps
-    baseline, plain = MeanAP().scorer(trials, best_alone), [Member()] * len(alone)
+    baseline = HeldOutScore(MeanAP().scorer(trials, best_alone), folds)
+    weightings = [Weighting('the best file alone', only_best, 0.0, (0.0, 0.0))]
+    eligible = {baseline: weightings[0]}
 
-    def choice(name: str, members: list[Member], fitted: Outcome, held_out: Outcome) -> Choice:
-        gain, interval = folds.gain(MeanAP().scorer(trials, held_out), baseline)
-        fitted_gain = _mean_ap(trials, fitted, once) - baseline(once)[0]
-        return Choice(name, members, gain, interval, fitted_gain)
-
-    unfitted = fused(plain)
-    return [
-        Choice('the best file alone', only_best, 0.0, (0.0, 0.0), 0.0),
-        choice('equal weights, scores as they are', plain, unfitted, unfitted),
-        choice('fitted calibration and weights', members, outcome, held_out),
-    ]
+    equal = [Member()] * len(alone)
+    unfitted = fused(equal)
+    for name, weighted, on_all_images, on_held_out in (
+        ('equal weights, no calibration', equal, unfitted, unfitted),
+        ('fitted calibration and weights', members, outcome, held_out),
+    ):
+        score = HeldOutScore(MeanAP().scorer(trials, on_held_out), folds)
+        weightings.append(Weighting(name, weighted, *folds.gain(score.scorer, baseline.scorer)))
+        if _mean_ap(trials, on_all_images, all_images) >= baseline.held_out:
+            eligible[score] = weightings[-1]
+    return EnsembleFit(weightings, eligible[select_simplest(list(eligible))])
 
 
 def _best_members(
     trials: Trials,
     alone: Sequence[Outcome],
     fused: Callable[[Sequence[Member]], Outcome],
-    seen: np.ndarray,
+    image_weights: np.ndarray,
 ) -> tuple[list[Member], Outcome]:
-    """The fit to the images that are ``seen``, and its outcome on all images."""
-    judged = (each.judged(seen) for each in alone)
-    calibrations = [fitted_points(each.scores, each.ious > 0) for each in judged]
-    merits = np.array([_mean_ap(trials, each, seen) for each in alone]) + 1e-9
+    """Fit to the images with a positive weight, and return the outcome on all images too."""
+    evaluated = (outcome.evaluated(image_weights) for outcome in alone)
+    calibrations = [fitted_points(outcome.scores, outcome.ious > 0) for outcome in evaluated]
+    merits = np.array([_mean_ap(trials, outcome, image_weights) for outcome in alone]) + 1e-9
     weights = ((merits / merits.max()) ** np.array(_POWERS)[:, None]).round(3)
-    weights[weights < _LEAST_WEIGHT] = 0
+    weights[weights < _MIN_WEIGHT] = 0
     distinct = dict.fromkeys(map(tuple, weights.tolist()))
-    offers = (list(map(Member, row, calibrations)) for row in distinct)
-    tried = ((members, fused(members)) for members in offers)
-    return max(tried, key=lambda pair: _mean_ap(trials, pair[1], seen))
+    alternatives = (list(map(Member, row, calibrations)) for row in distinct)
+    tried = ((members, fused(members)) for members in alternatives)
+    return max(tried, key=lambda pair: _mean_ap(trials, pair[1], image_weights))
 
 
 def _mean_ap(trials: Trials, outcome: Outcome, weights: np.ndarray) -> float:
     return MeanAP().scorer(trials, outcome)(weights)[0]
 
 
-def _outcome(trials: Trials, found: Sequence[Instances]) -> Outcome:
-    """As in COCO's evaluation, detections of a category that the truth lacks are left out."""
-    known = [each[each.labels < trials.classes] for each in found]
+def _outcome(trials: Trials, detections: Sequence[Instances]) -> Outcome:
+    """Match the detections, ignoring categories that the truth lacks, as COCO's evaluation does."""
+    known = [image[image.labels < trials.classes] for image in detections]
     return Outcome.joined(
         [
             trials.match(shard, known[shard.first : shard.first + len(shard.order)], coco=True)[0]

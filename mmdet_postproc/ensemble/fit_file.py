@@ -1,11 +1,11 @@
-"""The file that carries a fit from labelled images to others."""
+"""Saving a fit, and loading it for images without labels."""
 
 from __future__ import annotations
 
 import itertools
 import json
 from pathlib import Path
-from typing import Any, Mapping, NamedTuple, Sequence
+from typing import Mapping, NamedTuple, Sequence
 
 import numpy as np
 
@@ -18,8 +18,8 @@ from .fusion import Member
 
 _VERSION = 1
 _QUANTILES = np.linspace(0.1, 0.9, 9)
-#: Two files are in the wrong order if their scores are this many times nearer to each other's.
-_CLEARLY_NEARER = 3
+#: Two files count as swapped if swapping them makes their score deciles this many times closer.
+_SWAP_RATIO = 3
 
 
 class SavedFit(NamedTuple):
@@ -30,16 +30,16 @@ class SavedFit(NamedTuple):
     deciles: np.ndarray
 
     def check_order(self, paths: Sequence[Path], models: Sequence[Results]) -> None:
-        """Refuse files whose names or scores show that they have changed places."""
+        """Raise ``InputError`` if the names or the scores show that two files are swapped."""
         deciles = np.array([_deciles(model) for model in models])
         gaps = np.abs(deciles[:, None] - self.deciles[None]).mean(2)
         for a, b in itertools.combinations(range(len(paths)), 2):
             names, fitted = (paths[a].name, paths[b].name), (self.files[a], self.files[b])
             by_name = names == fitted[::-1] and names != fitted
-            by_scores = _CLEARLY_NEARER * (gaps[a, b] + gaps[b, a]) < gaps[a, a] + gaps[b, b]
+            by_scores = _SWAP_RATIO * (gaps[a, b] + gaps[b, a]) < gaps[a, a] + gaps[b, b]
             if by_name or (by_scores and names != fitted):
                 raise InputError(
-                    f'{paths[a]} and {paths[b]} seem to have changed places: give the files in '
+                    f'{paths[a]} and {paths[b]} seem to be swapped: give the files in '
                     f'the order of {self.path}, which is {", ".join(self.files)}'
                 )
 
@@ -49,12 +49,12 @@ def save_fit(
     members: Sequence[Member],
     paths: Sequence[Path],
     models: Sequence[Results],
-    options: Mapping[str, Any],
+    options: Mapping[str, object],
 ) -> None:
-    """``options`` are those that the fit depends on."""
+    """Write a fit as JSON. ``options`` are the command's options that it depends on."""
     files = [
-        dict(name=each.name, **member._asdict(), score_deciles=_deciles(model))
-        for each, member, model in zip(paths, members, models)
+        dict(name=source.name, **member._asdict(), score_deciles=_deciles(model))
+        for source, member, model in zip(paths, members, models)
     ]
     lines = ',\n  '.join(map(json.dumps, files))
     text = (
@@ -65,7 +65,8 @@ def save_fit(
         file.write(text.encode())
 
 
-def load_fit(path: Path, count: int, options: Mapping[str, Any]) -> SavedFit:
+def load_fit(path: Path, count: int, options: Mapping[str, object]) -> SavedFit:
+    """Read a fit, and check that it is for ``count`` files and the same ``options``."""
     try:
         saved = json.loads(path.read_bytes())
         version, fitted_with, files = saved['version'], saved['options'], saved['files']

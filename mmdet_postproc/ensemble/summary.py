@@ -12,7 +12,7 @@ from ..errors import InputError
 from ..tuning.collect.results_file import trials_of
 from ..tuning.score.objectives import MeanAP
 from .coverage import Coverage
-from .fit import FOLDS, Choice, winner
+from .fit import FOLDS, EnsembleFit
 from .fusion import Member
 
 
@@ -25,42 +25,43 @@ def table(
     was_fitted: bool,
 ) -> Iterator[str]:
     """A row for each input, and a last one for the result."""
-    width, merits = max(len(str(path)) for path in paths), []
+    width, scores = max(len(str(path)) for path in paths), []
     weights = [*(f'{member.weight:g}' for member in members), '']
-    scored = '     mAP    AP50' * (truth is not None)
+    scored = '' if truth is None else '     mAP    AP50'
     yield f'{"":{width}}  detections{scored}  {"images":>17}  weight'
     for path, results, weight in zip(paths, files, weights):
         if truth is not None:
-            merits.append(_score(results, truth))
-            scored = '{:8.4f}{:8.4f}'.format(*merits[-1])
+            scores.append(_score(results, truth))
+            scored = '{:8.4f}{:8.4f}'.format(*scores[-1])
         covered = f'{len(np.unique(results.images)):,} of {images:,}'
         row = f'{path!s:{width}}  {len(results.scores):>10,}{scored}  {covered:>17}  {weight:>6}'
         yield row.rstrip()
-    if merits and not was_fitted and merits[-1][0] < max(merits)[0] - 0.00005:
+    if scores and not was_fitted and scores[-1][0] < max(scores)[0] - 0.00005:
         yield 'The result is below the best input. --save-fit finds weights that suit these files.'
 
 
 def gaps(paths: Sequence[Path], covered: Coverage) -> Iterator[str]:
-    """The images that a file lacks and another has, and what was made of that."""
-    in_any = covered.has.any(0)
-    for path, has, has_say in zip(paths, *covered):
-        if has.sum() < in_any.sum():
-            verdict = 'The other files decide the rest alone'
-            if has_say.all():
-                verdict = (
-                    'It counts as having found nothing in the rest, which lowers the scores there. '
+    """Report the files that lack some images, and how those images were fused."""
+    in_any = covered.has_detections.any(0)
+    for path, has_detections, was_run in zip(paths, *covered):
+        if has_detections.sum() < in_any.sum():
+            effect = 'The other images are fused without it'
+            if was_run.all():
+                effect = (
+                    'It counts as having no detections in the others, which lowers their scores. '
                     'If it was not run on them, give --missing-images skip'
                 )
-            yield f'{path} covers {has.sum():,} of {in_any.sum():,} images. {verdict}.'
+            yield f'{path} covers {has_detections.sum():,} of {in_any.sum():,} images. {effect}.'
 
 
-def held_out(choices: Sequence[Choice], path: Path) -> Iterator[str]:
+def held_out(fitted: EnsembleFit, path: Path) -> Iterator[str]:
+    """Report each weighting's held-out gain, and which one was selected."""
     yield ''
     yield f'mAP gain over the best file, held out ({FOLDS} folds), with its 95% interval:'
-    width = max(len(choice.name) for choice in choices)
-    for name, _, gain, (low, high), _ in choices[1:]:
+    width = max(len(weighting.name) for weighting in fitted.weightings)
+    for name, _, gain, (low, high) in fitted.weightings[1:]:
         yield f'  {name:{width}}  {gain:+.4f}  ({low:+.4f} to {high:+.4f})'
-    yield f'Used, and saved in {path}: {winner(choices).name}.'
+    yield f'Used, and saved in {path}: {fitted.selected.name}.'
 
 
 def _score(results: Results, truth: Truth) -> tuple[float, float]:
@@ -68,6 +69,6 @@ def _score(results: Results, truth: Truth) -> tuple[float, float]:
     if truth.crowds.all():
         raise InputError(f'{truth.path}: the ground truth has no objects, so mAP is undefined')
     trials = trials_of(results, truth)
-    outcome, everything = trials.outcome(trials.start, coco=True), np.ones(trials.images)
-    mean_ap, ap50 = (MeanAP(flag).scorer(trials, outcome)(everything)[0] for flag in (False, True))
+    outcome, all_images = trials.outcome(trials.start, coco=True), np.ones(trials.images)
+    mean_ap, ap50 = (MeanAP(flag).scorer(trials, outcome)(all_images)[0] for flag in (False, True))
     return mean_ap, ap50

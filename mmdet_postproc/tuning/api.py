@@ -1,4 +1,4 @@
-"""From a network or a results file to the files in the work folder."""
+"""The entry points: collect the candidates, search, and write the results."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Callable
+from typing import TYPE_CHECKING, Callable
 
 import numpy as np
 from tqdm import tqdm
@@ -27,9 +27,9 @@ from .report import configs, outputs
 from .score.coco_rules import LVIS_RULES, CocoRules
 from .score.trials import Setting, Trials
 from .search.folds import require_enough
-from .search.promise import class_targets
-from .search.result import Result
+from .search.result import TuningResult
 from .search.run import expected_passes, search
+from .search.targets import class_targets
 from .work_dir import claimed
 
 if TYPE_CHECKING:
@@ -45,12 +45,27 @@ def tune(
     plan: Plan | None = None,
     *,
     split: str = 'val',
-    cfg_options: Mapping[str, Any] | None = None,
+    cfg_options: Mapping[str, object] | None = None,
     store: str | Path | None = None,
     launcher: str = 'none',
     progress: bool = True,
-) -> Result | None:
-    """Do what ``mmdet-postproc tune`` does. Under a launcher, ranks but the first return None."""
+) -> TuningResult | None:
+    """Tune a detector's post-processing, as ``mmdet-postproc tune`` does.
+
+    Args:
+        config: The path of a stock or plugin config.
+        checkpoint: The path of its weights.
+        work_dir: Receives the candidate store, ``tuned.py`` and the report.
+        plan: The options of the search. The default optimises thresholds for F1.
+        split: ``'val'`` or ``'test'``.
+        cfg_options: Config overrides, as in mmdet's ``tools/test.py``.
+        store: Another run's folder, from which to read the candidates.
+        launcher: ``'none'``, or ``'pytorch'`` under torchrun.
+        progress: Whether to show progress bars.
+
+    Returns:
+        The result of the search, or None on ranks other than 0.
+    """
     from ..runtime.ranks import launched
     from .collect.identity import copies_of
     from .collect.network import Network
@@ -60,7 +75,7 @@ def tune(
     _import_extras()
     with contextlib.ExitStack() as claim:
         with launched(launcher) as ranks:
-            # Whatever can fail without the network does so before it runs.
+            # Validate everything that does not need predictions before running the network.
             network = Network(config, checkpoint, split, cfg_options)
             data, rules = network.data, CocoRules.of_mmdet(network.data.evaluator_options)
             config_text = functools.partial(configs.whole_config, network.settings, network.place)
@@ -78,24 +93,26 @@ def tune(
                 inputs = [checkpoint, *network.config_files, *data.annotation_files]
                 claim.enter_context(claimed(work_dir, inputs))
             ranks.wait()
-            found = network.store(work_dir / 'store', store, ranks, progress)
+            candidates = network.store(work_dir / 'store', store, ranks, progress)
         if ranks.rank > 0:
             return None
         origin = outputs.Origin(
             dict(config=str(config), checkpoint=str(checkpoint), split=split),
-            dict(store=str(found.folder.resolve())),
+            dict(store=str(candidates.folder.resolve())),
             config_text,
             [sample.path for sample in data.samples],
         )
         rules = LVIS_RULES if network.is_federated else rules
-        shards = network.annotated(found)
+        shards = network.annotated(candidates)
         trials = Trials(shards, network.traits, network.start, rules, copies=copies)
-        notes = [*_notes(network), *[_BOXES_ONLY] * network.has_masks]
+        notes = list(_notes(network))
+        if network.has_masks:
+            notes.append(_BOXES_ONLY)
         result = _search_and_write(trials, plan, work_dir, origin, notes, progress)
 
     heading = '# The same in a config whose _base_ is the one that you tuned:'
     if network.is_pure_python:
-        heading = '# What differs from your config, which as pure Python cannot be a _base_:'
+        heading = '# The changes to make in your pure-Python config, which cannot be a _base_:'
     settings = functools.partial(configs.replaced, network.settings, network.place)
     result.changed_lines.update(_changed_lines(result, network.given_settings, settings, heading))
     return result
@@ -113,10 +130,23 @@ def tune_results(
     match_by_stem: bool = False,
     missing_images: str | None = None,
     progress: bool = True,
-) -> Result:
-    """Do what ``mmdet-postproc tune --results`` does. It needs no mm* package.
+) -> TuningResult:
+    """Tune on a COCO results file, as ``mmdet-postproc tune --results`` does. It needs no mmdet.
 
-    The keywords are the command's options of the same names.
+    Args:
+        results: The path of the detections, in COCO's results format.
+        ann: The path of the COCO annotation file.
+        work_dir: Receives ``tuned.py``, the report, and the settings for ``apply``.
+        plan: The options of the search. The default optimises thresholds for F1.
+        images: The folder of the image files, for the report's pictures.
+        category_map: How the file's category ids map to the annotations', as in ``--category-map``.
+        box_format: The file's box format, as in ``--box-format``. The default is ``'xywh'``.
+        match_by_stem: Whether to match images by the stems of their file names.
+        missing_images: How to treat images without detections, as in ``--missing-images``.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        The result of the search.
     """
     plan, work_dir = plan or Plan(), Path(work_dir)
     conventions = coco_files.Conventions(category_map, box_format, match_by_stem).checked()
@@ -129,27 +159,27 @@ def tune_results(
         truth = coco_files.read_truth(Path(ann))
         require_writable(truth.class_names, str(ann))
         class_targets(plan, truth.class_names)
-        found = coco_files.read_results(Path(results), truth.catalog, conventions)
-        if len(found.scores) == 0:
+        detections = coco_files.read_results(Path(results), truth.catalog, conventions)
+        if len(detections.scores) == 0:
             raise InputError(f'{results} has no detections')
-        file = coco_files.ResultFile(Path(results), found, conventions)
-        notes = [f'{doubt}.' for doubt in coco_files.check_against_truth(file, truth)]
-        kept = results_file.scored_images(file, truth, missing_images)
-        with_objects = np.intersect1d(truth.images[~truth.crowds], kept)
+        file = coco_files.ResultFile(Path(results), detections, conventions)
+        notes = [f'{warning}.' for warning in coco_files.check_against_truth(file, truth)]
+        image_ids = results_file.scored_images(file, truth, missing_images)
+        with_objects = np.intersect1d(truth.images[~truth.crowds], image_ids)
         require_enough(len(with_objects), plan.folds)
         folder = Path(ann).parent if images is None else images
         origin = outputs.Origin(
             dict(results=str(results), ann=str(ann)),
             record_for_apply(file, truth),
             configs.lines_to_paste,
-            [os.path.join(folder, truth.catalog.images.names.get(n, '')) for n in kept],
+            [os.path.join(folder, truth.catalog.images.names.get(n, '')) for n in image_ids],
         )
-        notes += _file_notes(found, truth, kept)
-        trials = results_file.trials_of(found, truth, kept)
+        notes += _file_notes(detections, truth, image_ids)
+        trials = results_file.trials_of(detections, truth, image_ids)
         result = _search_and_write(trials, plan, work_dir, origin, notes, progress)
 
     heading = (
-        '# For an mmdet config; `mmdet-postproc apply` gives the same to another results file.\n'
+        '# For an mmdet config; `mmdet-postproc apply` applies the same to another results file.\n'
         + configs.TWO_STAGE_HINT
     )
     result.changed_lines.update(_changed_lines(result, {}, configs.for_results, heading))
@@ -158,23 +188,23 @@ def tune_results(
 
 def _distinct_with_objects(data: runtime.Split, copies: np.ndarray, reported: np.ndarray) -> int:
     truths = (sample.truth for sample in data.samples)
-    has_objects = [OBJECT in own.kinds[reported[own.labels] >= 0] for own in truths]
+    has_objects = [OBJECT in truth.kinds[reported[truth.labels] >= 0] for truth in truths]
     return len(np.unique(copies[has_objects]))
 
 
 def _changed_lines(
-    result: Result,
-    given: Mapping[str, Any],
-    settings: Callable[[Setting], Mapping[str, Any]],
+    result: TuningResult,
+    original: Mapping[str, object],
+    settings: Callable[[Setting], Mapping[str, object]],
     heading: str,
 ) -> Iterator[tuple[str, str]]:
-    """``settings`` makes a whole config from a ``test_cfg``."""
+    """Yield each config's name and changed lines. ``settings`` wraps a ``test_cfg`` in a config."""
     tuned = settings(result.test_cfg)
-    changes = {'tuned.py': (heading, configs.changed_lines(given, tuned))}
+    changes = {'tuned.py': (heading, configs.changed_lines(original, tuned))}
     if result.operating_point is not None:
         lines = configs.changed_lines(tuned, settings(result.operating_point.test_cfg))
         changes['operating_point.py'] = '# On top of the lines above:', lines
-    return ((name, f'{first}\n{lines}') for name, (first, lines) in changes.items() if lines)
+    return ((name, f'{comment}\n{lines}') for name, (comment, lines) in changes.items() if lines)
 
 
 def _import_extras() -> None:
@@ -189,12 +219,12 @@ def _search_and_write(
     origin: outputs.Origin,
     notes: Iterable[str],
     progress: bool,
-) -> Result:
+) -> TuningResult:
     style = dict(desc='Searching', unit='setting', smoothing=0, disable=not progress)
     with tqdm(total=expected_passes(trials, plan), **style) as bar:
 
         def advance() -> None:
-            if bar.n + 1 >= bar.total:  # a climb may be longer than most
+            if bar.n + 1 >= bar.total:  # the local search may exceed the estimate
                 bar.total += bar.total // 5
             bar.update()
 
@@ -211,7 +241,7 @@ def _notes(network: Network) -> Iterator[str]:
     if data.is_test:
         yield (
             "These images are also the config's test split, so a score from tools/test.py on it "
-            'is a fitted one.'
+            'is optimistic.'
         )
     if settings.get('tta_model'):
         yield (
@@ -224,17 +254,17 @@ def _notes(network: Network) -> Iterator[str]:
 
 
 def _file_notes(
-    found: coco_files.Results, truth: coco_files.Truth, kept: Sequence[int]
+    detections: coco_files.Results, truth: coco_files.Truth, image_ids: Sequence[int]
 ) -> Iterator[str]:
-    missing = len(np.setdiff1d(np.intersect1d(truth.images, kept), found.images))
+    missing = len(np.setdiff1d(np.intersect1d(truth.images, image_ids), detections.images))
     if missing:
         yield (
             f'The results have no detection in {missing:,} of the {len(np.unique(truth.images)):,} '
             'annotated images, whose objects count as missed. If the detector was not run on them, '
             'give --missing-images skip.'
         )
-    if len(kept) < truth.image_count:
-        yield f'{truth.image_count - len(kept):,} images without a detection were left out.'
-    strangers = np.count_nonzero(found.categories >= len(truth.class_names))
-    if strangers:
-        yield f'{strangers:,} detections are of categories that the annotations lack: left out.'
+    if len(image_ids) < truth.image_count:
+        yield f'{truth.image_count - len(image_ids):,} images without a detection were skipped.'
+    unknown = np.count_nonzero(detections.categories >= len(truth.class_names))
+    if unknown:
+        yield f'{unknown:,} detections were ignored: the annotations lack their categories.'

@@ -1,10 +1,10 @@
-"""Giving a results file the settings that were tuned on another."""
+"""Applying the settings that were tuned on one results file to another."""
 
 from __future__ import annotations
 
 import json
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,15 +15,18 @@ from ..core.options import parse
 from ..errors import InputError
 from ..files import require_safe_output
 from .collect.results_file import candidates_by_image
+from .score.trials import Setting
 from .work_dir import OUTPUTS
 
-#: Fewer boxes do not show their format.
+#: The box format cannot be inferred from fewer boxes.
 _MIN_BOXES = 10
 
 
 class Applied(NamedTuple):
-    """How many detections there were, how many are left, and how many of those are untouched
-    because the annotations had no such category."""
+    """The numbers of detections that ``apply`` processed.
+
+    ``untuned`` counts those written unchanged because the annotations lacked their category.
+    """
 
     read: int
     written: int
@@ -31,11 +34,11 @@ class Applied(NamedTuple):
 
 
 class _Tuned(NamedTuple):
-    """From results.json. ``record_for_apply`` describes the fields."""
+    """The fields that ``record_for_apply`` and the search wrote to results.json."""
 
-    test_cfg: Any
-    categories: list[Any]
-    untuned_categories: list[Any]
+    test_cfg: Setting
+    categories: list[dict[str, int | str]]
+    untuned_categories: list[int | str]
     inputs: list[str]
     category_map: str | None
     box_format: str | None
@@ -51,45 +54,65 @@ def apply(
     category_map: str | None = None,
     box_format: str | None = None,
 ) -> Applied:
-    """Do what ``mmdet-postproc apply`` does. The keywords default to what ``tune`` was given."""
+    """Post-process a results file with tuned settings, as ``mmdet-postproc apply`` does.
+
+    Args:
+        work_dir: The work folder of ``tune_results``.
+        results: The path of a COCO results file from the same detector.
+        out: The path to write.
+        operating_point: Whether to apply the thresholds of ``operating_point.py`` too.
+        category_map: As in ``--category-map``. The default is that of the tuning run.
+        box_format: As in ``--box-format``. The default is that of the tuning run.
+
+    Returns:
+        How many detections were read, written, and written unchanged.
+    """
     record, results, out = Path(work_dir) / 'results.json', Path(results), Path(out)
     tuned = _tuned(record, operating_point)
     require_safe_output('--out', out, [results, *tuned.inputs, *map(record.with_name, OUTPUTS)])
     categories, untuned = tuned.categories, tuned.untuned_categories
-    own = category_map or tuned.category_map, box_format or tuned.box_format
-    conventions = coco_files.Conventions(*own).checked()
+    conventions = coco_files.Conventions(
+        category_map or tuned.category_map, box_format or tuned.box_format
+    ).checked()
     catalog, classes = coco_files.Catalog(), len(categories)
-    catalog.categories.declare(record, [*categories, *(dict(id=each) for each in untuned)])
+    catalog.categories.declare(
+        record, [*categories, *(dict(id=category_id) for category_id in untuned)]
+    )
     catalog.categories.fix_as_truth()
     stages = parse(tuned.test_cfg, HeadTraits(has_factor=False, num_classes=classes)).stages
 
-    found = coco_files.read_results(results, catalog, conventions)
-    for stranger in catalog.categories.spellings[catalog.categories.in_truth :]:
+    detections = coco_files.read_results(results, catalog, conventions)
+    unknown = catalog.categories.spellings[catalog.categories.in_truth :]
+    if unknown:
         raise InputError(
-            f'{results}: category_id {stranger!r} is none of those that {work_dir} was tuned for. '
+            f'{results}: category_id {unknown[0]!r} is not among those tuned in {work_dir}. '
             "Give --category-map, to map its ids to those of that run's annotation file"
         )
-    is_finite = np.isfinite(found.boxes).all(1) & np.isfinite(found.scores)
+    is_finite = np.isfinite(detections.boxes).all(1) & np.isfinite(detections.scores)
     if box_format is None:
-        _require_same_box_format(results, found.boxes[is_finite], tuned)
-    others = np.flatnonzero((found.categories >= classes) & is_finite)
-    rows, scores = [others], [found.scores[others]]
-    for own, candidates in candidates_by_image(found, len(catalog.images.spellings), classes):
+        _require_same_box_format(results, detections.boxes[is_finite], tuned)
+    untuned_rows = np.flatnonzero((detections.categories >= classes) & is_finite)
+    rows, scores = [untuned_rows], [detections.scores[untuned_rows]]
+    for image_rows, candidates in candidates_by_image(
+        detections, len(catalog.images.spellings), classes
+    ):
         kept = pipeline.run(candidates, stages)
-        is_same = kept.scores == candidates.scores[kept.indices]  # then it keeps all its digits
-        rows.append(own[kept.indices])
-        scores.append(np.where(is_same, found.scores[rows[-1]], kept.scores))
-    left = found.take(np.concatenate(rows))._replace(scores=np.concatenate(scores))
+        is_unchanged = (
+            kept.scores == candidates.scores[kept.indices]
+        )  # these keep their full precision
+        rows.append(image_rows[kept.indices])
+        scores.append(np.where(is_unchanged, detections.scores[rows[-1]], kept.scores))
+    output = detections.take(np.concatenate(rows))._replace(scores=np.concatenate(scores))
     out.parent.mkdir(parents=True, exist_ok=True)
-    coco_files.write_results(out, left, catalog)
-    return Applied(len(found.scores), len(left.scores), len(others))
+    coco_files.write_results(out, output, catalog)
+    return Applied(len(detections.scores), len(output.scores), len(untuned_rows))
 
 
-def record_for_apply(file: coco_files.ResultFile, truth: coco_files.Truth) -> dict[str, Any]:
-    """What ``apply`` needs to read another file as this one was read."""
+def record_for_apply(file: coco_files.ResultFile, truth: coco_files.Truth) -> dict[str, object]:
+    """The fields of results.json that let ``apply`` read another file in the same way."""
     ids, names = truth.catalog.categories.spellings, truth.class_names
     return dict(
-        categories=[dict(id=each, name=name) for each, name in zip(ids, names)],
+        categories=[dict(id=category_id, name=name) for category_id, name in zip(ids, names)],
         untuned_categories=ids[len(names) :],
         category_map=file.conventions.category_map,
         box_format=file.conventions.box_format,
@@ -103,7 +126,7 @@ def _could_be_corners(boxes: np.ndarray) -> np.ndarray:
 
 
 def _require_same_box_format(path: Path, boxes: np.ndarray, tuned: _Tuned) -> None:
-    """Without labels, only the file that was tuned can tell what this one should look like."""
+    """Check that the boxes look like the tuned file's, as there are no labels to compare with."""
     if len(boxes) < _MIN_BOXES:
         return
     if (boxes[:, 2:] < 0).any(1).mean() > 0.5:
@@ -123,7 +146,7 @@ def _tuned(path: Path, operating_point: bool) -> _Tuned:
         record = json.loads(path.read_bytes())
         choice = record['operating_point'] if operating_point else record
         tuned = _Tuned(
-            None if choice is None else choice['test_cfg'],
+            {} if choice is None else choice['test_cfg'],
             list(record['categories']),
             list(record['untuned_categories']),
             [str(record['results']), str(record['ann'])],
@@ -133,6 +156,6 @@ def _tuned(path: Path, operating_point: bool) -> _Tuned:
         )
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f'{path} was not written by tune --results ({error!r})') from None
-    if tuned.test_cfg is None:
-        raise InputError(f'{path} has no separate operating point: leave --operating-point out')
+    if choice is None:
+        raise InputError(f'{path} has no separate operating point: omit --operating-point')
     return tuned

@@ -6,7 +6,7 @@ import keyword
 import math
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,12 +19,18 @@ _INDENT = '    '
 class Labelled(NamedTuple):
     """A list that is written one item to a line, each with a comment."""
 
-    items: Sequence[Any]
+    items: Sequence[object]
     labels: Sequence[str]
 
 
-def literal(value: Any, depth: int = 0, compact: bool = False) -> str:
-    """With ``compact``, a list that takes several lines has several items on each."""
+def literal(value: object, depth: int = 0, compact: bool = False) -> str:
+    """Format a value as Python source.
+
+    Args:
+        value: A scalar, string, path or array, or a list, tuple or mapping of those.
+        depth: The indentation level of the line on which it starts.
+        compact: Whether a list that spans several lines has several items on each.
+    """
     if isinstance(value, (np.ndarray, np.generic)):
         value = value.tolist()
     if isinstance(value, (str, os.PathLike)):
@@ -46,9 +52,12 @@ def literal(value: Any, depth: int = 0, compact: bool = False) -> str:
         opening, closing = ('[', ']') if isinstance(value, list) else ('(', ')')
         parts = [literal(item, depth + 1, compact) for item in value]
     else:
-        raise InputError(f'the config holds {value!r}, which cannot be written into a config file')
-    line = opening + ', '.join(parts) + ',' * (opening == '(' and len(parts) == 1) + closing
-    # 20 leaves room for the key that stands before it.
+        raise InputError(
+            f'the config contains {value!r}, which cannot be written into a config file'
+        )
+    trailing_comma = ',' if opening == '(' and len(parts) == 1 else ''
+    line = opening + ', '.join(parts) + trailing_comma + closing
+    # 20 leaves room for the preceding key.
     if '\n' not in line and len(_INDENT) * depth + len(line) + 20 <= _WIDTH:
         return line
     lines = [f'{part},' for part in parts]
@@ -67,9 +76,10 @@ def _filled(items: Sequence[str], width: int) -> list[str]:
     return lines
 
 
-def _is_name(key: Any) -> bool:
-    is_word = isinstance(key, str) and key.isascii() and key.isidentifier()
-    return is_word and not keyword.iskeyword(key)
+def _is_name(key: object) -> bool:
+    if not isinstance(key, str):
+        return False
+    return key.isascii() and key.isidentifier() and not keyword.iskeyword(key)
 
 
 def _block(opening: str, lines: Sequence[str], closing: str, depth: int) -> str:

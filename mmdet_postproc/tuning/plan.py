@@ -1,11 +1,10 @@
-"""What a user may ask of the search."""
+"""The options of the search."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from ..core.config import values
 from ..core.config.values import refuse
@@ -23,7 +22,17 @@ _TOO_MANY = f'an axis of the grid holds at most {MAX_AXIS} values'
 
 
 def steps(start: float, stop: float, step: float, key: str = 'range') -> tuple[float, ...]:
-    """The values from ``start`` to ``stop``, both included."""
+    """Evenly spaced values for an axis of the grid.
+
+    Args:
+        start: The first value, from 0 to 1.
+        stop: The last value, which is included if a whole number of steps reaches it.
+        step: The positive distance between values.
+        key: The option's name in error messages.
+
+    Returns:
+        At most ``MAX_AXIS`` ascending values.
+    """
     start, stop = values.fraction(f'{key} START', start), values.fraction(f'{key} STOP', stop)
     if stop < start:
         refuse(f'{key} STOP', stop, f'it is below the start, {start}')
@@ -35,38 +44,46 @@ def steps(start: float, stop: float, step: float, key: str = 'range') -> tuple[f
 
 @dataclass
 class Plan:
-    """The search's options. None stands for the objective's default.
+    """The options of a search.
 
-    An option that the objective would not use is an error.
+    None stands for the objective's default. An option that the objective does not use is an error.
+
+    Args:
+        objective: One of ``OBJECTIVES``.
+        conf_thr: The grid's score thresholds. By default they span the detector's scores.
+        nms_iou: The grid's IoU thresholds.
+        refine: The last of ``REFINEMENTS`` to run.
+        min_objects: A class with fewer objects gets no independent threshold and no cap.
+        precision: The precision that ``recall-at-precision`` must reach.
+        folds: The number of cross-validation folds.
+        seed: For the folds and the bootstrap.
+        each_class: True applies ``precision`` to each class, and a mapping sets targets by class.
+            Under ``f1`` or ``lrp`` it must be a mapping, of minimum precisions for those classes.
+        calibrate: Whether to fit a ``calibration``. On by default for ``map`` and for results
+            files.
+        operating_point: For ``map``, the objective of the thresholds that are added to its result.
+        exportable: Search only the settings that ``export`` supports.
+        beta: For ``f1``, optimise F-beta, in which recall counts this many times as much as
+            precision.
     """
 
     objective: str = 'f1'
-    conf_thr: Any = None  # a sequence of values; by default they span the detector's scores
-    nms_iou: Any = None  # a sequence of values
-    #: The last of ``REFINEMENTS`` to run.
-    refine: Any = None
-    #: A class with fewer objects fits no threshold by itself, and gets no cap.
-    min_objects: Any = None
-    #: The precision that ``recall-at-precision`` must reach.
-    precision: Any = None
+    conf_thr: Sequence[float] | None = None
+    nms_iou: Sequence[float] | None = None
+    refine: str | None = None
+    min_objects: int | None = None
+    precision: float | None = None
     folds: int = 5
-    #: For the folds and the resamples.
     seed: int = 0
-    #: True holds each class to ``precision``. A mapping gives some classes targets of their own.
-    #: Under ``f1`` or ``lrp`` it must be a mapping: a precision floor for those classes only.
-    each_class: Any = None
-    #: Whether to fit a ``calibration``. By default, for ``map`` and for a results file.
-    calibrate: Any = None
-    #: For ``map``: the objective of the thresholds that go on top of its result.
-    operating_point: Any = None
-    #: Search only what ``export`` can carry.
+    each_class: bool | Mapping[str, float] | None = None
+    calibrate: bool | None = None
+    operating_point: str | None = None
     exportable: bool = False
-    #: For ``f1``: recall counts this many times as much as precision, which gives F-beta.
-    beta: Any = None
+    beta: float | None = None
 
     def __post_init__(self) -> None:
         values.choice('objective', self.objective, OBJECTIVES)
-        defaults: dict[str, Any] = dict(calibrate=None, refine='caps', min_objects=20)
+        defaults: dict[str, object] = dict(calibrate=None, refine='caps', min_objects=20)
         refinements: Sequence[str] = REFINEMENTS
         if self.objective == 'map':
             defaults.update(nms_iou=steps(0.3, 0.7, 0.1), operating_point='f1')
@@ -94,22 +111,22 @@ class Plan:
             conf_thr=_axis,
             nms_iou=_axis,
             refine=lambda key, value: values.choice(key, value, refinements),
-            min_objects=lambda key, value: _whole(key, value, 1),
+            min_objects=lambda key, value: _integer(key, value, 1),
             precision=values.fraction,
             each_class=_targets,
             calibrate=values.flag,
             beta=lambda key, value: values.number(key, value, 1 / MAX_BETA, MAX_BETA),
         )
         for key, check in checks.items():
-            given = getattr(self, key)
+            option = getattr(self, key)
             if key in defaults:
-                setattr(self, key, defaults[key] if given is None else check(key, given))
-            elif given is not None:
+                setattr(self, key, defaults[key] if option is None else check(key, option))
+            elif option is not None:
                 name = self.threshold_objective if key in ('beta', 'precision') else self.objective
-                user = 'each_class' if key == 'min_objects' else f'the objective {name!r}'
-                refuse(key, given, f'{user} does not use it')
-        self.folds = _whole('folds', self.folds, 2, MAX_FOLDS)
-        self.seed = _whole('seed', self.seed, 0)
+                subject = 'each_class' if key == 'min_objects' else f'the objective {name!r}'
+                refuse(key, option, f'{subject} does not use it')
+        self.folds = _integer('folds', self.folds, 2, MAX_FOLDS)
+        self.seed = _integer('seed', self.seed, 0)
         self.exportable = values.flag('exportable', self.exportable)
 
     @property
@@ -120,28 +137,43 @@ class Plan:
     def has_precision_target(self) -> bool:
         return self.threshold_objective == 'recall-at-precision'
 
+    @property
+    def precision_target(self) -> float:
+        """``precision``, or 0 under an objective that has none."""
+        return self.precision or 0.0
+
+    @property
+    def nms_ious(self) -> tuple[float, ...]:
+        """The grid's IoU thresholds."""
+        return tuple(self.nms_iou or ())
+
+    @property
+    def refinements(self) -> tuple[str, ...]:
+        """The steps of the threshold search that run."""
+        return REFINEMENTS[: REFINEMENTS.index(self.refine) + 1]
+
 
 def require_exportable_start(plan: Plan, start: Options) -> None:
-    """The search may keep any part of the setting that it starts from."""
+    """The search may keep any part of the starting config, so that must be exportable too."""
     if plan.exportable and (reasons := start.unexportable()):
         refuse('exportable', True, f'the config has {"; ".join(reasons)}. Change that first')
 
 
-def _targets(key: str, given: Any) -> Any:
-    if not isinstance(given, Mapping):
-        return values.flag(key, given)
-    return {name: values.fraction(f'{key}.{name}', target) for name, target in given.items()}
+def _targets(key: str, targets: object) -> bool | dict[str, float]:
+    if not isinstance(targets, Mapping):
+        return values.flag(key, targets)
+    return {name: values.fraction(f'{key}.{name}', target) for name, target in targets.items()}
 
 
-def _axis(key: str, given: Sequence[float]) -> tuple[float, ...]:
-    if not (values.is_sequence(given) and len(given)):
-        refuse(key, given, 'give a list of numbers from 0 to 1')
-    if len(given) > MAX_AXIS:
-        refuse(key, given, _TOO_MANY)
-    return tuple(sorted({values.fraction(key, value) for value in given}))
+def _axis(key: str, axis: Sequence[float]) -> tuple[float, ...]:
+    if not (values.is_sequence(axis) and len(axis)):
+        refuse(key, axis, 'give a list of numbers from 0 to 1')
+    if len(axis) > MAX_AXIS:
+        refuse(key, axis, _TOO_MANY)
+    return tuple(sorted({values.fraction(key, value) for value in axis}))
 
 
-def _whole(key: str, value: Any, low: int, high: float = math.inf) -> int:
+def _integer(key: str, value: float, low: int, high: float = math.inf) -> int:
     if not values.number(key, value, low, high).is_integer():
         refuse(key, value, 'give a whole number')
     return int(value)

@@ -1,8 +1,7 @@
-"""Heads that refine each detection after the plugin: its box, or its score.
+"""Support for heads that refine each detection's box or score after the plugin.
 
-What they make of a box does not depend on the other boxes. So collection lets every candidate
-through once, and stores the result as the column ``refined``. That holds for any setting that
-moves no box.
+A box's refinement does not depend on the other boxes. So collection refines every candidate once,
+and stores the result in the column ``refined``. It is valid for any setting that moves no box.
 """
 
 from __future__ import annotations
@@ -16,11 +15,11 @@ from ..core.stages.order import Stages
 from ..errors import InputError
 from ..runtime.common import Prediction
 
-#: The column of (n, 5) float32: each candidate's refined box, and what its score is multiplied by.
+#: The name of an (n, 5) float32 column: each candidate's refined box and score multiplier.
 REFINED = 'refined'
-#: The head's later layers run on all of an image's candidates at once.
+#: The refinement layers run on all of an image's candidates at once.
 MAX_CANDIDATES = 5000
-#: What collection runs in place of the head's own stages.
+#: Replaces the head's stages during collection, so that every candidate is refined.
 EVERY_CANDIDATE = Stages(max_candidates=MaxCandidates(MAX_CANDIDATES))
 
 
@@ -30,34 +29,44 @@ def require_unmoved(stages: Stages) -> None:
     if options:
         raise InputError(
             f'tune cannot follow {" and ".join(options)} on this head, whose later layers would '
-            'have to run again on each moved box. Leave that out'
+            'have to run again on each moved box. Remove it from test_cfg'
         )
 
 
-def with_refined(found: Instances, passed: Instances, result: Prediction) -> Instances:
-    """``passed`` is what the plugin gave the head, and ``result`` what the detector reported."""
-    if len(found) > MAX_CANDIDATES:
+def with_refined(candidates: Instances, passed: Instances, result: Prediction) -> Instances:
+    """Add the ``refined`` column to an image's candidates.
+
+    Args:
+        candidates: All candidates of the image.
+        passed: The detections that the plugin returned to the head.
+        result: The detections that the detector reported.
+    """
+    if len(candidates) > MAX_CANDIDATES:
         raise InputError(
-            f'an image has {len(found):,} candidates, and tune runs the later layers of '
+            f'an image has {len(candidates):,} candidates, and tune runs the later layers of '
             f'this head on at most {MAX_CANDIDATES:,}: raise score_thr, or set nms_pre'
         )
     # mmdet 2 reports class by class.
-    ours, theirs = (np.argsort(labels, kind='stable') for labels in (passed.labels, result.labels))
-    if not np.array_equal(passed.labels[ours], result.labels[theirs]):
-        raise InputError('the detector adds or drops detections after the plugin: tune --results')
-    own = passed.scores[ours]
-    scales = np.divide(result.scores[theirs], own, np.ones_like(own), where=own != 0)
-    table = np.column_stack((found.boxes, np.ones_like(found.scores)))
-    table[passed.indices[ours]] = np.column_stack((result.boxes[theirs], scales))
-    return found.replace(**{REFINED: table})
+    passed_order, result_order = (
+        np.argsort(labels, kind='stable') for labels in (passed.labels, result.labels)
+    )
+    if not np.array_equal(passed.labels[passed_order], result.labels[result_order]):
+        raise InputError(
+            'the detector adds or drops detections after the plugin: use tune --results'
+        )
+    scores = passed.scores[passed_order]
+    scales = np.divide(result.scores[result_order], scores, np.ones_like(scores), where=scores != 0)
+    table = np.column_stack((candidates.boxes, np.ones_like(candidates.scores)))
+    table[passed.indices[passed_order]] = np.column_stack((result.boxes[result_order], scales))
+    return candidates.replace(**{REFINED: table})
 
 
-def run(found: Instances, stages: Stages, final_scores: bool = False) -> Instances:
+def run(candidates: Instances, stages: Stages, final_scores: bool = False) -> Instances:
     """``pipeline.run``, with the boxes that the detector reports.
 
     The scores are those that ``conf_thr`` tests or, with ``final_scores``, the reported ones.
     """
-    kept = pipeline.run(found, stages)
+    kept = pipeline.run(candidates, stages)
     refined = kept.columns.get(REFINED)
     if refined is None:
         return kept

@@ -1,4 +1,4 @@
-"""The work folder: making sure before the work that it can take the results."""
+"""Validating and locking the work folder before the search starts."""
 
 from __future__ import annotations
 
@@ -14,16 +14,19 @@ from typing import IO
 from ..errors import InputError
 from ..files import drop_partial_files
 
-#: What a search writes. The first is there only if the others are of the same run.
+#: The files that a search writes. If the first exists, the others are from the same run.
 OUTPUTS = ('tuned.py', 'operating_point.py', 'results.json', 'grid.csv', 'report.html')
 _OUTPUT_BYTES = 3_000_000
 
 
 @contextlib.contextmanager
 def claimed(work_dir: Path, inputs: Iterable[str | Path]) -> Iterator[None]:
-    """Hold a folder that can be written, that no other run holds, and that has no input in the
-    place of an output."""
-    _protect(work_dir, inputs)
+    """Create and lock the work folder.
+
+    Raises:
+        InputError: If it is not writable, is full or in use, or an output would overwrite an input.
+    """
+    _check_outputs(work_dir, inputs)
     with contextlib.ExitStack() as stack:
         try:
             work_dir.mkdir(parents=True, exist_ok=True)
@@ -44,7 +47,7 @@ def require_room(folder: Path, store_bytes: float) -> None:
     if free < needed:
         raise InputError(
             f'the disk of {folder} has no room: {in_units(free)} are free, and about '
-            f'{in_units(needed)} are needed. Make room, or choose another --work-dir'
+            f'{in_units(needed)} are needed. Free some space, or choose another --work-dir'
         )
 
 
@@ -52,21 +55,25 @@ def in_units(size: float) -> str:
     return f'{size / 1e9:.1f} GB' if size >= 1e9 else f'{size / 1e6:.1f} MB'
 
 
-def _protect(work_dir: Path, inputs: Iterable[str | Path]) -> None:
+def _check_outputs(work_dir: Path, inputs: Iterable[str | Path]) -> None:
     outputs = [work_dir / name for name in OUTPUTS if os.path.exists(work_dir / name)]
     for path in filter(os.path.exists, inputs):
-        for output in filter(Path(path).samefile, outputs):
+        output = next(filter(Path(path).samefile, outputs), None)
+        if output is not None:
             raise InputError(
                 f'{output} is an input of this run and would be overwritten: '
                 'choose another --work-dir'
             )
-    for output in filter(Path.is_dir, outputs):
-        raise InputError(f'{output} is a folder: choose another --work-dir')
+    for output in outputs:
+        if output.is_dir():
+            raise InputError(f'{output} is a folder: choose another --work-dir')
 
 
 def _lock(work_dir: Path, file: IO[bytes]) -> None:
-    """The lock ends with the process, however that ends. Windows and some cluster file systems
-    have no such locks, and go without."""
+    """Take a lock that is released when the process ends, even if it is killed.
+
+    Windows and some cluster file systems have no such locks, and run unlocked.
+    """
     if os.name != 'posix':
         return
     import fcntl
@@ -76,5 +83,5 @@ def _lock(work_dir: Path, file: IO[bytes]) -> None:
     except OSError as error:
         if error.errno in (errno.EACCES, errno.EAGAIN):
             raise InputError(
-                f'another run of tune is at work in {work_dir}: give each its own --work-dir'
+                f'another run of tune is using {work_dir}: give each its own --work-dir'
             ) from None

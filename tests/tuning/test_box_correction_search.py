@@ -14,7 +14,7 @@ from mmdet_postproc.tuning.report.summary import summary
 from mmdet_postproc.tuning.score.objectives import MeanAP
 from mmdet_postproc.tuning.score.trials import changed
 from mmdet_postproc.tuning.search import folds
-from mmdet_postproc.tuning.search.correct import corrected
+from mmdet_postproc.tuning.search.offsets import corrected
 
 pytestmark = pytest.mark.one_stack
 PLAN = Plan('map', nms_iou=[0.5], folds=2)

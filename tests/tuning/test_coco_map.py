@@ -1,5 +1,4 @@
 import copy
-import sys
 
 import numpy as np
 import pytest
@@ -66,9 +65,3 @@ def test_a_perfect_answer_and_none():
 def test_bad_input(truth, image, message):
     with pytest.raises(InputError, match=message):
         coco_map(truth, [image], [7], [[0, 0, 1, 1]], [0.5])
-
-
-def test_names_the_missing_extra(monkeypatch):
-    monkeypatch.setitem(sys.modules, 'faster_coco_eval', None)
-    with pytest.raises(ModuleNotFoundError, match=r'mmdet-postproc\[tune\]'):
-        coco_map(ONE_OBJECT, [], [], [], [])

@@ -476,7 +476,7 @@ def test_a_store_that_counted_padding_into_its_sizes_gets_the_true_ones(config, 
         ]
         padded.write(number, images)
     store = tune_toy(config, again).trials.store
-    sizes = [found.image_size.tolist() for shard in store for found in shard.candidates]
+    sizes = [list(found.geometry.original_size) for shard in store for found in shard.candidates]
     assert sizes == [[256 if index % 3 else 288, 192] for index in range(IMAGES)]
 
 
@@ -546,7 +546,9 @@ def test_federated_labels_through_the_lvis_data_set(config, first, tmp_path):
     found = [
         dict(image_id=image, category_id=label, bbox=[x, y, x2 - x, y2 - y], score=score)
         for image, own in enumerate(result.trials.detections(result.trials.start))
-        for (x, y, x2, y2), score, label in zip(*(field.tolist() for field in own[:3]))
+        for (x, y, x2, y2), score, label in zip(
+            own.boxes.tolist(), own.scores.tolist(), own.labels.tolist()
+        )
     ]
     assert result.before.mean_ap == pytest.approx(lvis_ap(tmp_path / 'edited.json', found))
     assert any('federated' in note for note in result.notes)
@@ -630,7 +632,8 @@ def test_a_head_that_selects_by_fused_score(assets, tmp_path, monkeypatch):
     (tmp_path / 'other.py').write_text(whole_config(settings, ('model', 'test_cfg'), setting))
     other = runtime.load_config(tmp_path / 'other.py')
     real = runtime.run_test(other, runtime.build_detector(other, checkpoint))
-    ours, theirs = result.trials.detections(setting), real.detections
+    ours = map(reference.arrays, result.trials.detections(setting))
+    theirs = real.detections
     np.testing.assert_equal(*([by_class(*each) for each in side] for side in (ours, theirs)))
     expected = merit(result.trials, MeanAP(), setting)
     assert real.metrics['bbox_mAP'] == pytest.approx(expected, abs=5.1e-4)

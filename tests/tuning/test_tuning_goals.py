@@ -62,7 +62,7 @@ def test_a_floor_holds_only_the_named_class(options):
     assert precision(before)[0] < 0.8
     assert 0.85 <= precision(after)[0] < 0.92
     assert after[1].tolist() == before[1].tolist()
-    assert [(each.class_name, each.is_made) for each in held.promises] == [('a', True)]
+    assert [(each.class_name, each.is_met) for each in held.precision_targets] == [('a', True)]
     assert 'at least 0.85 for a' in ' '.join(summary(results[1]).split())
 
 
@@ -73,7 +73,7 @@ def test_a_floor_that_is_met_changes_nothing_and_one_out_of_reach_is_said():
         for own in (None, dict(a=0.3), dict(a=0.999))
     )
     assert low.test_cfg == free.test_cfg
-    assert 'Cannot promise a precision of 0.999 for a' in ' '.join(summary(high).split())
+    assert 'Cannot confirm a precision of 0.999 for a' in ' '.join(summary(high).split())
 
 
 @pytest.mark.parametrize(
@@ -131,7 +131,7 @@ def test_classes_that_are_switched_off_do_not_count(objective):
         0,
         2,
     }
-    assert any("max_per_class is 0: 'b', 'd', 'e', 'f'" in note for note in result.notes)
+    assert any("never reported: 'b', 'd', 'e', 'f'" in note for note in result.notes)
 
 
 def test_min_score_rises_until_it_would_cost_an_object():

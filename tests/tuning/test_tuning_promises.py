@@ -9,7 +9,7 @@ from mmdet_postproc.runtime.common import OBJECT
 from mmdet_postproc.tuning import Plan, calibration, search
 from mmdet_postproc.tuning.report.summary import summary
 from mmdet_postproc.tuning.score.objectives import F1, LRP, MeanAP, precision, recall
-from mmdet_postproc.tuning.score.precision_target import MARGIN, clustering
+from mmdet_postproc.tuning.score.precision_target import MARGIN, design_effect
 from mmdet_postproc.tuning.score.trials import changed
 from mmdet_postproc.tuning.search import folds
 
@@ -73,7 +73,7 @@ def test_a_precision_target_holds_on_new_images_and_only_by_its_margin():
         new = trials_of(by_chance(60, 100 + seed))
         steps = result.chosen, result.step('no-margin')
         met.append([precision(counts(new, step.test_cfg).sum(0)) >= 0.8 for step in steps])
-        assert result.promises[0].is_made
+        assert result.precision_targets[0].is_met
         assert all(0 <= step.held_out <= 1 for step in result.steps)
     assert np.mean(met, 0)[0] >= 0.85 > np.mean(met, 0)[1]
     assert f'costs {steps[1].held_out - steps[0].held_out:.3f} of recall' in words(result)
@@ -91,8 +91,8 @@ def test_each_class_is_held_to_its_own_target():
     each = counts(new, result.test_cfg)
     assert (precision(each)[:2] >= (0.9, 0.8)).all()
     assert (recall(each)[:2] > 0.2).all()
-    assert [promise.is_made for promise in result.promises] == [True, True, False]
-    assert 'Cannot promise a precision of 0.8 for c' in words(result)
+    assert [promise.is_met for promise in result.precision_targets] == [True, True, False]
+    assert 'Cannot confirm a precision of 0.8 for c' in words(result)
     with pytest.raises(OptionError, match='not in class_names'):
         search(trials, Plan(**PRECISE, each_class=dict(d=0.9)))
 
@@ -100,9 +100,9 @@ def test_each_class_is_held_to_its_own_target():
 def test_too_little_data_for_a_promise_is_said():
     found = [(square(0), 0, 0.9), (square(1), 0, 0.5)]
     result = search(trials_of([image(found, [(square(0), 0, OBJECT)])] * 5), Plan(**PRECISE))
-    assert result.promises[0].assured == pytest.approx(5 / (5 + MARGIN**2))
+    assert result.precision_targets[0].lower_bound == pytest.approx(5 / (5 + MARGIN**2))
     assert result.chosen.held_out_pooled['precision'] == 1
-    assert 'Cannot promise a precision of 0.8' in words(result)
+    assert 'Cannot confirm a precision of 0.8' in words(result)
 
 
 def test_boxes_that_fail_together_count_as_one():
@@ -111,7 +111,7 @@ def test_boxes_that_fail_together_count_as_one():
         return image(boxes, [(box, 0, OBJECT) for box, *_ in boxes * is_right])
 
     trials = trials_of([scene(index % 4 > 0) for index in range(20)])
-    assert clustering(trials.outcome(START), 0.5) == pytest.approx(6)
+    assert design_effect(trials.outcome(START), 0.5) == pytest.approx(6)
 
 
 def test_map_gives_scores_that_mean_something_and_an_operating_point_on_top():
@@ -124,8 +124,8 @@ def test_map_gives_scores_that_mean_something_and_an_operating_point_on_top():
 
     before, after = (merit(new, F1(), changed(each, conf_thr=0.3)) for each in (START, tuned))
     assert after > before
-    judged = new.outcome(changed(tuned, conf_thr=0.05)).judged()
-    error = calibration.reliability(judged.scores, judged.ious > 0).error
+    evaluated = new.outcome(changed(tuned, conf_thr=0.05)).evaluated()
+    error = calibration.reliability(evaluated.scores, evaluated.ious > 0).error
     assert max(error, result.calibration.after.error) < result.calibration.before.error / 2
 
     assert changed(point, conf_thr=None, max_per_class=None, class_names=None) == tuned

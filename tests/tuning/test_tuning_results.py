@@ -139,7 +139,7 @@ def test_a_suppression_that_removes_nothing_does_not_replace_the_configs(files, 
 def test_apply_knows_the_categories(files, tuned, tmp_path):
     entries, other = read(files[0]), tmp_path / 'other.json'
     other.write_text(json.dumps([*entries, dict(entries[0], category_id=99, score=1e-3)]))
-    with pytest.raises(InputError, match='category_id 99 is none of those'):
+    with pytest.raises(InputError, match='category_id 99 is not among those'):
         apply(tuned[0], other, tmp_path / 'out.json')
     with pytest.raises(InputError, match='no separate operating point'):
         apply(tuned[0], files[0], tmp_path / 'out.json', operating_point=True)
@@ -228,7 +228,7 @@ def test_two_runs_cannot_share_a_folder(tmp_path):
                 with claimed(tmp_path, []):
                     os._exit(0)
             except BaseException as error:
-                os._exit(errno.EBUSY if 'another run of tune is at work' in str(error) else 1)
+                os._exit(errno.EBUSY if 'another run of tune is using' in str(error) else 1)
         assert os.WEXITSTATUS(os.waitpid(child, 0)[1]) == errno.EBUSY
 
 
@@ -236,7 +236,7 @@ def test_two_runs_cannot_share_a_folder(tmp_path):
     ('arguments', 'message'),
     [
         ('--results found.json', 'give CONFIG and CHECKPOINT, or --results and --ann'),
-        ('--results found.json --ann truth.json --split test', 'do not go together'),
+        ('--results found.json --ann truth.json --split test', 'cannot be combined'),
         ('--results truth.json --ann truth.json', 'annotation file'),
         ('--results found.json --ann truth.json --images absent', 'not a folder'),
         ('--results found.json --ann truth.json --each-class', 'does not use it'),
@@ -246,3 +246,9 @@ def test_a_mistake_is_one_line(files, tmp_path, monkeypatch, capsys, arguments, 
     monkeypatch.chdir(files[0].parent)
     assert main(['tune', '--work-dir', str(tmp_path), *arguments.split()]) == 1
     assert message in capsys.readouterr().err
+
+
+def test_names_the_missing_extra(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, 'jinja2', None)
+    with pytest.raises(ModuleNotFoundError, match=r'mmdet-postproc\[tune\]'):
+        tune_results(tmp_path / 'results.json', tmp_path / 'truth.json', tmp_path / 'tuned')

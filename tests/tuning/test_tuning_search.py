@@ -62,7 +62,7 @@ def test_matching_by_hand():
     counts = trials.counts(trials.outcome(trials.start))
     assert counts[:, [TP, FP, OBJECTS]].tolist() == [[1, 2, 1], [0, 1, 1]]
     assert F1().merit(counts) == pytest.approx((2 / 4 + 0) / 2)
-    assert LRP().shown(LRP().merit(counts)) == pytest.approx(((0.2 / 0.5 + 2) / 3 + 1) / 2)
+    assert LRP().to_score(LRP().merit(counts)) == pytest.approx(((0.2 / 0.5 + 2) / 3 + 1) / 2)
     assert RecallAtPrecision(0.25, margin=0).merit(counts) == 0.5
     assert RecallAtPrecision(0.9, margin=0).merit(counts) == pytest.approx(0.25 - 0.9)
 
@@ -177,8 +177,8 @@ def test_no_threshold_beats_the_refined_ones(name, objective):
     counts = np.array([trials.counts(outcome) for outcome in runs])
     single, per_class = objective.merit(counts).max(), objective.of_class(counts).max(0).mean()
     assert per_class > single
-    assert found['single'].fitted == pytest.approx(objective.shown(single))
-    assert found['own'].fitted == pytest.approx(objective.shown(per_class))
+    assert found['single'].fitted == pytest.approx(objective.to_score(single))
+    assert found['own'].fitted == pytest.approx(objective.to_score(per_class))
 
 
 def test_a_threshold_separates_neighbouring_floats():
@@ -296,7 +296,7 @@ def test_the_map_search_leaves_a_fusion_that_selects(trials):
         assert result.step('refined').fitted == max(cell.score for cell in cells)
         assert result.after.mean_ap == pytest.approx(result.chosen.fitted)
     for setting in (changed(START, fusion='sqrt'), {**START, 'score_thr': 0.01}):
-        with pytest.raises(OptionError, match='selects other candidates'):
+        with pytest.raises(OptionError, match='differs from the stored run'):
             fused.outcome(setting)
 
 

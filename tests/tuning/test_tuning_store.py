@@ -38,7 +38,9 @@ def test_gives_back_what_was_written(folder):
     stored = [found for shard in Store(folder) for found in shard.candidates]
     assert len(stored) == 34
     for index, found in enumerate(stored):
-        np.testing.assert_equal(found, bench.generated_image(rng, 3, 4, index).candidates)
+        written = bench.generated_image(rng, 3, 4, index).candidates
+        np.testing.assert_equal(found.columns, written.columns)
+        assert found.geometry == written.geometry
 
 
 def test_a_store_of_format_version_1_opens_whole():

@@ -12,7 +12,7 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any, Callable, Iterable
+from typing import Callable, Iterable, TypeVar
 
 import numpy as np
 from pycocotools.coco import COCO
@@ -25,7 +25,7 @@ from mmdet_postproc.runtime.common import CROWD, OBJECT, Truth
 from mmdet_postproc.tuning import Plan, Store, Trials, search, steps
 from mmdet_postproc.tuning.collect.shards import SELECTED, Image, Manifest
 from mmdet_postproc.tuning.score.objectives import F1, MeanAP
-from mmdet_postproc.tuning.score.trials import changed
+from mmdet_postproc.tuning.score.trials import Setting, changed
 from mmdet_postproc.tuning.search.folds import Folds
 from mmdet_postproc.tuning.search.grid import search_grid
 
@@ -34,6 +34,7 @@ from .timing import require_equal, row, table
 START = dict(nms_pre=1000, score_thr=0.05, nms=dict(type='nms', iou_threshold=0.5), max_per_img=100)
 # The grid's cell with the lowest threshold, at the usual IoU.
 _CELL = changed(START, conf_thr=0.25)
+_T = TypeVar('_T')
 
 
 def generated_image(rng: np.random.Generator, classes: int, count: int, order: int) -> Image:
@@ -44,7 +45,7 @@ def generated_image(rng: np.random.Generator, classes: int, count: int, order: i
     kinds = np.where(rng.random(objects) < 0.03, CROWD, OBJECT).astype(np.int64)
     labels = rng.integers(classes, size=objects * 4)
 
-    # The places past the first `objects` are ghosts: they draw candidates, but hold nothing.
+    # Locations past the first `objects` attract candidates but have no object: false positives.
     near = np.where(rng.random(count) < 0.6, rng.integers(objects, size=count), -1)
     near[near < 0] = rng.integers(objects, objects * 4, size=np.count_nonzero(near < 0))
     clarity = rng.random(objects * 4) ** np.where(np.arange(objects * 4) < objects, 0.5, 6)
@@ -71,19 +72,19 @@ def write_store(folder: Path, images: Iterable[Image], count: int, names: list[s
 
 def generated_store(folder: Path, images: int, classes: int, candidates: int, seed: int) -> Store:
     rng = np.random.default_rng(seed)
-    made = (generated_image(rng, classes, candidates, index) for index in range(images))
-    return write_store(folder, made, images, [f'class {label}' for label in range(classes)])
+    generated = (generated_image(rng, classes, candidates, index) for index in range(images))
+    return write_store(folder, generated, images, [f'class {label}' for label in range(classes)])
 
 
-def pycocotools_evaluation(trials: Trials, setting: dict[str, Any]) -> COCOeval:
+def pycocotools_evaluation(trials: Trials, setting: Setting) -> COCOeval:
     """Loaded, and ready for ``evaluate``."""
     truth = COCO()
-    objects: list[dict[str, Any]] = []
+    objects: list[dict[str, object]] = []
     for shard in trials.store:
         images = np.repeat(shard.order, np.diff(shard.truth_starts))
         for image, box, label, kind in zip(*(a.tolist() for a in (images, *shard.truth))):
-            own = dict(bbox=box, area=box[2] * box[3], iscrowd=int(kind != OBJECT))
-            objects.append(dict(own, id=len(objects) + 1, image_id=image, category_id=label))
+            annotation = dict(bbox=box, area=box[2] * box[3], iscrowd=int(kind != OBJECT))
+            objects.append(dict(annotation, id=len(objects) + 1, image_id=image, category_id=label))
     truth.dataset = dict(
         info={},
         images=[dict(id=image) for image in trials.order.tolist()],
@@ -149,8 +150,8 @@ def _peak() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
 
 
-def _apart(function: Callable[[Path], Any], folder: Path) -> Any:
-    """In a process whose peak memory is its own. A spawned one would inherit this one's peak."""
+def _in_subprocess(function: Callable[[Path], _T], folder: Path) -> _T:
+    """Run in a fresh process, to measure its peak memory. A spawned one would inherit ours."""
     with ProcessPoolExecutor(1, multiprocessing.get_context('forkserver')) as pool:
         return pool.submit(function, folder).result()
 
@@ -166,11 +167,14 @@ def run(quick: bool, sizes: tuple[int, ...] = (5_000, 50_000), seed: int = 0) ->
         with tempfile.TemporaryDirectory() as name:
             folder = generated_store(Path(name), images, 80, 1000, seed).folder
             generated_store(folder / 'warm-up', 8, 2, 50, seed)
-            grid, whole, peak = _apart(_time_tuner, folder)
+            grid, whole, peak = _in_subprocess(_time_tuner, folder)
             # pycocotools keeps a record for each image, class and size: only the first case fits.
             peer = None
             if images == sizes[0]:
-                peer, for_map = _apart(_time_pycocotools, folder), _apart(_time_map_search, folder)
+                peer, for_map = (
+                    _in_subprocess(_time_pycocotools, folder),
+                    _in_subprocess(_time_map_search, folder),
+                )
         row(images, peer, grid, peer and f'{grid / peer:.0%}', 1e3 * grid / images, whole, peak)
     table(
         'tune --objective map, on all cores', 'Images', 'Settings', 'Search, s', 'Peak memory, GB'

@@ -1,1 +1,1 @@
-"""Step 3: the files and the words that present a result."""
+"""Step 3: the output files and the summary of a result."""

@@ -1,4 +1,4 @@
-"""The files that a search leaves in the work folder."""
+"""The files that a search writes to the work folder."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ import csv
 import dataclasses
 import io
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Callable, NamedTuple
+from typing import Callable, NamedTuple
 
 import numpy as np
 
@@ -16,23 +16,24 @@ from ...files import replace_together
 from ..score.kernels import OBJECTS
 from ..score.objectives import f1, pooled, precision, recall
 from ..score.trials import Setting
-from ..search.result import Choice, Profile, Result
+from ..search.result import SettingProfile, StepComparison, TargetStatus, TuningResult
 from ..work_dir import OUTPUTS
 from .page import report_html
 
 
 class Origin(NamedTuple):
-    """What was tuned."""
+    """The inputs of a run, as the output files need them."""
 
     #: The command's inputs, for the page and for results.json.
     inputs: dict[str, str]
     #: What later commands read from results.json.
-    record: dict[str, Any]
+    record: Mapping[str, object]
     config_text: Callable[[Setting], str]
     image_paths: Sequence[str]
 
 
-def write(work_dir: Path, result: Result, origin: Origin) -> None:
+def write(work_dir: Path, result: TuningResult, origin: Origin) -> None:
+    """Replace all output files together."""
     point = result.operating_point
     texts = (
         origin.config_text(result.test_cfg),
@@ -45,20 +46,20 @@ def write(work_dir: Path, result: Result, origin: Origin) -> None:
     replace_together(dict(zip((work_dir / name for name in OUTPUTS), contents)))
 
 
-def _json(value: Any, **style: Any) -> str:
-    return json.dumps(value, default=lambda other: np.asarray(other).tolist(), **style)
+def _json(value: object, indent: int | None = None) -> str:
+    return json.dumps(value, default=lambda other: np.asarray(other).tolist(), indent=indent)
 
 
-def _results(result: Result) -> dict[str, Any]:
+def _results(result: TuningResult) -> dict[str, object]:
     best, point, errors = result.grid.cells[result.grid.best], result.operating_point, None
     if result.calibration is not None:
         errors = {side: bins.error for side, bins in result.calibration._asdict().items()}
     return {
         'images': result.trials.images,
         'plan': dataclasses.asdict(result.plan),
-        **_choice(result),
+        **_comparison(result),
         'calibration_error': errors,
-        'operating_point': None if point is None else _choice(point),
+        'operating_point': None if point is None else _comparison(point),
         'notes': result.notes,
         'best_cell': {**best.fields, 'score': best.score, 'edges': result.grid.edges},
         'before': _profile(result.before, result.trials.class_names),
@@ -66,28 +67,40 @@ def _results(result: Result) -> dict[str, Any]:
     }
 
 
-def _choice(choice: Choice) -> dict[str, Any]:
-    shown = ('name', 'title', 'test_cfg', 'fitted', 'held_out', 'held_out_pooled')
+def _comparison(comparison: StepComparison) -> dict[str, object]:
+    fields = ('name', 'title', 'test_cfg', 'fitted', 'held_out', 'held_out_pooled')
     return {
         'score': {
-            'name': choice.objective.title,
-            'start': choice.steps[0].fitted,
-            'baseline': choice.baseline.fitted,
-            'fitted': choice.chosen.fitted,
-            'cross_validated': choice.chosen.held_out,
-            'gain': choice.gain,
-            'gain_interval': choice.interval,
+            'name': comparison.objective.title,
+            'start': comparison.steps[0].fitted,
+            'baseline': comparison.baseline.fitted,
+            'fitted': comparison.chosen.fitted,
+            'cross_validated': comparison.chosen.held_out,
+            'gain': comparison.gain,
+            'gain_interval': comparison.interval,
         },
-        'kept_start': choice.kept_start,
-        'test_cfg': choice.test_cfg,
-        'baseline_step': choice.baseline.name,
-        'best_step': choice.best.name,
-        'promises': [dict(each._asdict(), promised=each.is_made) for each in choice.promises],
-        'steps': [{key: getattr(step, key) for key in shown} for step in choice.steps],
+        'kept_start': comparison.kept_start,
+        'test_cfg': comparison.test_cfg,
+        'baseline_step': comparison.baseline.name,
+        'best_step': comparison.best.name,
+        'promises': [_target(status) for status in comparison.precision_targets],
+        'steps': [{key: getattr(step, key) for key in fields} for step in comparison.steps],
     }
 
 
-def _profile(profile: Profile, names: Iterable[str]) -> dict[str, Any]:
+def _target(status: TargetStatus) -> dict[str, object]:
+    return dict(
+        class_name=status.class_name,
+        target=status.target,
+        objects=status.objects,
+        assured=status.lower_bound,
+        held_out_precision=status.held_out_precision,
+        held_out_recall=status.held_out_recall,
+        promised=status.is_met,
+    )
+
+
+def _profile(profile: SettingProfile, names: Iterable[str]) -> dict[str, object]:
     classes = [
         dict(
             name=name,
@@ -104,7 +117,7 @@ def _profile(profile: Profile, names: Iterable[str]) -> dict[str, Any]:
     return dict(figures, objects_lost=profile.losses, classes=classes)
 
 
-def _grid_csv(result: Result) -> str:
+def _grid_csv(result: TuningResult) -> str:
     text, cells, key = io.StringIO(), result.grid.cells, result.plan.objective
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
     present = np.flatnonzero(result.trials.objects())

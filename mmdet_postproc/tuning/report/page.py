@@ -1,10 +1,9 @@
-"""report.html: one file, with no script and nothing to fetch."""
+"""report.html: a self-contained page without scripts."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -14,15 +13,15 @@ from ..calibration import Reliability
 from ..literal import literal
 from ..score.kernels import OBJECTS
 from ..score.objectives import F1, POOLED, MeanAP, precision, recall
-from ..search.calibrate import LEAST_SCORE
-from ..search.profiles import CONFIDENCES, FATES
-from ..search.result import Choice, Result
+from ..search.calibrate import MIN_RELIABILITY_SCORE
+from ..search.profiles import CONFIDENCES, LOSS_STAGES
+from ..search.result import StepComparison, TuningResult
 from .configs import labelled
 from .pictures import pictures
-from .words import about_scores, outline
+from .summary_text import about_scores, outline
 
-_FATE_TITLES = (
-    'No box near it, even at a far lower score',
+_LOSS_TITLES = (
+    'No matching box, even at a far lower score',
     'Threshold (score_thr)',
     'Top-k (nms_pre)',
     'Size (min_bbox_size)',
@@ -35,7 +34,7 @@ _FATE_TITLES = (
 _RAMP = np.array([(247, 250, 252), (198, 224, 238), (110, 174, 214), (34, 112, 178), (10, 52, 110)])
 
 
-def report_html(result: Result, inputs: Mapping[str, str], image_paths: Sequence[str]) -> str:
+def report_html(result: TuningResult, inputs: Mapping[str, str], image_paths: Sequence[str]) -> str:
     jinja2 = import_extra('jinja2')
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
@@ -45,13 +44,18 @@ def report_html(result: Result, inputs: Mapping[str, str], image_paths: Sequence
         lstrip_blocks=True,
     )
     losses = [
-        (title, result.before.losses[fate], result.after.losses[fate])
-        for fate, title in zip(FATES, _FATE_TITLES)
+        (title, result.before.losses[stage], result.after.losses[stage])
+        for stage, title in zip(LOSS_STAGES, _LOSS_TITLES)
     ]
     in_use = result.operating_point or result
     configs = [
-        dict(name=name, sentences=words, choice=own, text=literal(labelled(own.test_cfg)))
-        for own, (name, words) in zip((result, in_use), outline(result))
+        dict(
+            name=name,
+            sentences=sentences,
+            choice=comparison,
+            text=literal(labelled(comparison.test_cfg)),
+        )
+        for comparison, (name, sentences) in zip((result, in_use), outline(result))
     ]
     f_score = F1(result.plan.beta or 1.0)
     return environment.get_template('page.html').render(
@@ -65,28 +69,28 @@ def report_html(result: Result, inputs: Mapping[str, str], image_paths: Sequence
         in_use=in_use,
         pictures=pictures(result.trials, in_use, image_paths),
         reliability=result.calibration and list(map(_bins, result.calibration)),
-        least_score=LEAST_SCORE,
+        min_score=MIN_RELIABILITY_SCORE,
         heatmap=_heatmap(result),
         losses=losses,
-        most_lost=max(1, *(max(counts) for _, *counts in losses[:-1])),
+        max_lost=max(1, *(max(counts) for _, *counts in losses[:-1])),
         classes=list(_classes(result, in_use, f_score)),
     )
 
 
-def _heatmap(result: Result) -> list[list[dict[str, Any]]]:
+def _heatmap(result: TuningResult) -> list[list[dict[str, object]]]:
     grid = result.grid
     width = len(grid.columns.labels)
     shown = grid.cells[: width * len(grid.rows.labels)]
     merits = np.array([cell.merit for cell in shown])
-    # By rank: a few very bad cells would leave all the others one colour.
-    behind = merits[grid.best] - merits
-    shades = 1 - np.searchsorted(np.sort(behind), behind) / max(len(shown) - 1, 1)
+    # Colour by rank, or a few very bad cells would compress the scale for all others.
+    gaps = merits[grid.best] - merits
+    shades = 1 - np.searchsorted(np.sort(gaps), gaps) / max(len(shown) - 1, 1)
     stops = np.linspace(0, 1, len(_RAMP))
     colours = np.transpose([np.interp(shades**2, stops, channel) for channel in _RAMP.T])
     cells = [
         dict(
             score=cell.score,
-            short=result.has_precision_target and cell.merit < 0,
+            misses_target=result.has_precision_target and cell.merit < 0,
             colour='#{:02x}{:02x}{:02x}'.format(*colour.astype(int)),
             dark=colour[1] < 140,
             best=index == grid.best,
@@ -97,15 +101,17 @@ def _heatmap(result: Result) -> list[list[dict[str, Any]]]:
 
 
 def _bins(bins: Reliability) -> list[dict[str, float]]:
-    """The dots of a reliability diagram. Their area follows their share of the boxes."""
+    """The points of a reliability diagram, with areas proportional to their counts."""
     used = bins.counts > 0
     radii = 1.2 + 4 * np.sqrt(bins.counts / max(bins.counts.sum(), 1))
     rows = zip(*(column[used].tolist() for column in (*bins, radii)))
-    return [dict(zip(('score', 'right', 'count', 'radius'), row)) for row in rows]
+    return [dict(zip(('score', 'precision', 'count', 'radius'), row)) for row in rows]
 
 
-def _classes(result: Result, in_use: Choice, f_score: F1) -> Iterator[dict[str, Any]]:
-    """All classes together, and then each that has objects."""
+def _classes(
+    result: TuningResult, in_use: StepComparison, f_score: F1
+) -> Iterator[dict[str, object]]:
+    """The curves of all classes pooled, and then of each class that has objects."""
     present = np.flatnonzero(result.trials.objects()).tolist()
     sources = [
         (profile, step, result.trials.stages(step.test_cfg).limits)
@@ -119,7 +125,7 @@ def _classes(result: Result, in_use: Choice, f_score: F1) -> Iterator[dict[str, 
             counts, curves = step.counts[labels].sum(0), profile.curves[:, labels].sum(1)
             thresholds = np.unique(np.broadcast_to(limits.conf_thr, len(step.counts))[labels])
             caps = set(limits.max_per_class[labels].tolist())
-            # Precision has no value where nothing is detected.
+            # Precision is undefined where nothing is detected.
             drawn = curves[:, :2].sum(1) > 0
             sides.append(
                 dict(
@@ -137,5 +143,5 @@ def _classes(result: Result, in_use: Choice, f_score: F1) -> Iterator[dict[str, 
 
 
 def _points(x: np.ndarray, y: np.ndarray) -> str:
-    """In the 200 by 100 units of a chart."""
+    """SVG polyline points in a chart of 200 by 100 units."""
     return ' '.join(f'{200 * a:.0f},{100 - 100 * b:.1f}' for a, b in zip(x, y))

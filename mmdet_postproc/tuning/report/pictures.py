@@ -1,4 +1,4 @@
-"""A few of the user's images, with the boxes that are found, missed and wrong."""
+"""Example images with their true positives, false positives and missed objects."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ from ...runtime.common import OBJECT
 from .. import refinement
 from ..collect.shards import Image, Shard
 from ..score.trials import Setting, Trials
-from ..search.result import Choice
+from ..search.result import StepComparison
 
 _SIDE = 640
-#: With more, a picture shows nothing and the page grows.
-_MOST_BOXES = 300
+#: More boxes would make a picture unreadable and the page large.
+_MAX_BOXES = 300
 
 
 class Box(NamedTuple):
@@ -36,7 +36,7 @@ class Panel(NamedTuple):
 
 
 class Picture(NamedTuple):
-    why: str
+    title: str
     name: str
     #: A JPEG as a data URI, or None where the file cannot be read.
     uri: str | None
@@ -45,43 +45,43 @@ class Picture(NamedTuple):
     after: Panel
 
 
-def pictures(trials: Trials, choice: Choice, paths: Sequence[str]) -> list[Picture]:
-    """The image that gains most, a typical one, and the one that gains least."""
+def pictures(trials: Trials, comparison: StepComparison, paths: Sequence[str]) -> list[Picture]:
+    """The most improved image, the median one, and the least improved."""
     images = np.unique(trials.object_images)
-    change = (choice.chosen.mistakes - choice.baseline.mistakes)[images]
+    change = (comparison.chosen.fp_minus_tp - comparison.baseline.fp_minus_tp)[images]
     ranked = images[np.argsort(change, kind='stable')]
-    picks = ranked[[0, len(ranked) // 2, -1]]
+    examples = ranked[[0, len(ranked) // 2, -1]]
     result = []
-    for why, index in zip(('Gains most', 'Typical', 'Gains least'), picks):
-        image, steps = trials.store.image(index), (choice.baseline, choice.chosen)
+    for title, index in zip(('Most improved', 'Typical', 'Least improved'), examples):
+        image, steps = trials.store.image(index), (comparison.baseline, comparison.chosen)
         before, after = (_panel(trials, image, step.test_cfg) for step in steps)
         ends = [(box.x + box.width, box.y + box.height) for box in (*before.boxes, *after.boxes)]
         uri, size = _photo(paths[index]) or (None, tuple(np.max([(1, 1), *ends], 0)))
-        result.append(Picture(why, os.path.basename(paths[index]), uri, size, before, after))
+        result.append(Picture(title, os.path.basename(paths[index]), uri, size, before, after))
     return result
 
 
 def _panel(trials: Trials, image: Image, setting: Setting) -> Panel:
-    found, truth = refinement.run(image.candidates, trials.stages(setting)), image.truth
-    outcome, is_found = trials.match(Shard.of(0, [image]), [found])
-    names, missed = trials.class_names, ~is_found & (truth.kinds == OBJECT)
+    detections, truth = refinement.run(image.candidates, trials.stages(setting)), image.truth
+    outcome, is_detected = trials.match(Shard.of(0, [image]), [detections])
+    names, missed = trials.class_names, ~is_detected & (truth.kinds == OBJECT)
     boxes = [
         Box('missed', names[label], *box)
         for box, label in zip(truth.boxes[missed].tolist(), truth.labels[missed])
     ]
     for (x1, y1, x2, y2), score, label, iou in zip(
-        found.boxes.tolist(), found.scores, found.labels, outcome.ious
+        detections.boxes.tolist(), detections.scores, detections.labels, outcome.ious
     ):
         if iou >= 0:
             kind = 'found' if iou > 0 else 'wrong'
             boxes.append(Box(kind, f'{names[label]} {score:.2f}', x1, y1, x2 - x1, y2 - y1))
     kinds = [box.kind for box in boxes]
     counts = {kind: kinds.count(kind) for kind in ('found', 'missed', 'wrong')}
-    return Panel(counts, boxes[:_MOST_BOXES])
+    return Panel(counts, boxes[:_MAX_BOXES])
 
 
 def _photo(path: str) -> tuple[str, tuple[float, float]] | None:
-    """A small copy, and the size of the original, turned upright as mmcv turns it."""
+    """A JPEG thumbnail and the original size, with the EXIF orientation applied as in mmcv."""
     from PIL import Image, ImageOps
 
     content = io.BytesIO()

@@ -1,24 +1,24 @@
-"""A result for the terminal."""
+"""The summary that the terminal shows."""
 
 from __future__ import annotations
 
 import textwrap
 
-from ..search.result import Result
-from .words import outline
+from ..search.result import TuningResult
+from .summary_text import outline
 
 _WIDTH = 100
-#: Longer changes, as with a threshold for each of a thousand classes, are left to the file.
+#: Longer changes, such as thresholds for a thousand classes, are only written to the file.
 _MAX_LINES = 60
 
 
-def summary(result: Result) -> str:
+def summary(result: TuningResult) -> str:
     """For each config: what was chosen, its held-out gain, and the lines that set it."""
     trials, before, after = result.trials, result.before, result.after
     objects = len(trials.object_labels)
     lines = [f'{result.objective.title} on {trials.images:,} images with {objects:,} objects']
     for name, sentences in outline(result):
-        lines += ['', name, *(_wrapped(each, '  ') for each in sentences)]
+        lines += ['', name, *(_wrapped(sentence, '  ') for sentence in sentences)]
         changes = result.changed_lines.get(name)
         if changes and changes.count('\n') < _MAX_LINES:
             lines += ['', changes]
@@ -32,6 +32,6 @@ def summary(result: Result) -> str:
 
 
 def _wrapped(text: str, indent: str) -> str:
-    """A class's name may hold characters that a terminal would obey."""
+    """Wrap text, escaping any terminal control characters in class names."""
     text = ''.join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
     return textwrap.TextWrapper(_WIDTH, indent, f'{indent}  ', break_on_hyphens=False).fill(text)

@@ -1,1 +1,1 @@
-"""What the search measures with: run a setting over the store, match it, and score it."""
+"""Evaluation for the search: run a setting over the store, match it to the truth, and score it."""

@@ -1,4 +1,4 @@
-"""How mAP and AP50 are counted, so that they equal what the config's evaluator prints."""
+"""The parameters of mAP and AP50, chosen to reproduce the config's evaluator."""
 
 from __future__ import annotations
 
@@ -9,19 +9,19 @@ import numpy as np
 
 from ...errors import InputError
 
-#: The IoU from which a detection has found an object, except for mAP.
+#: The IoU threshold of a true positive, for every metric but mAP.
 MATCH_IOU = 0.5
-_MOST_LEVELS = 16  # a bit each
-_USUAL_MAX_BOXES = 100
+_MAX_LEVELS = 16  # one bit each in a uint16
+_DEFAULT_MAX_BOXES = 100
 
 
 class CocoRules(NamedTuple):
-    """The defaults are pycocotools'."""
+    """The parameters of COCO evaluation, with pycocotools' defaults."""
 
     ious: tuple[float, ...] = tuple(np.linspace(0.5, 0.95, 10).tolist())
     #: How many of the boxes of one class in one image count for mAP, and for AP50.
-    max_boxes: int = _USUAL_MAX_BOXES
-    max_boxes_ap50: int = _USUAL_MAX_BOXES
+    max_boxes: int = _DEFAULT_MAX_BOXES
+    max_boxes_ap50: int = _DEFAULT_MAX_BOXES
     #: How many of an image's boxes count for both, whatever their classes.
     max_per_image: int | None = None
 
@@ -30,15 +30,17 @@ class CocoRules(NamedTuple):
         """From the options of mmdet's COCO metric.
 
         pycocotools counts AP50 up to the last of ``proposal_nums``, and mAP up to 100. Without
-        100 among them it has no mAP, and the last serves here for both.
+        100 among them it has no mAP, so the last is used here for both.
         """
         limits = sorted(options.get('proposal_nums') or (100, 300, 1000))
-        most = _USUAL_MAX_BOXES if _USUAL_MAX_BOXES in limits else limits[-1]
-        given = options.get('iou_thrs')
-        ious = cls().ious if given is None else tuple(np.ravel(given).tolist())
-        rules = cls(ious, most, limits[-1])
-        if len(rules.levels) > _MOST_LEVELS:
-            raise InputError(f"tune takes at most {_MOST_LEVELS - 1} of the evaluator's iou_thrs")
+        max_boxes = _DEFAULT_MAX_BOXES if _DEFAULT_MAX_BOXES in limits else limits[-1]
+        iou_thrs = options.get('iou_thrs')
+        ious = cls().ious if iou_thrs is None else tuple(np.ravel(iou_thrs).tolist())
+        rules = cls(ious, max_boxes, limits[-1])
+        if len(rules.levels) > _MAX_LEVELS:
+            raise InputError(
+                f"tune supports at most {_MAX_LEVELS - 1} values in the evaluator's iou_thrs"
+            )
         return rules
 
     @property

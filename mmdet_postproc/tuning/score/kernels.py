@@ -9,21 +9,23 @@ from ...runtime.common import ANY_CLASS, CROWD, OBJECT, UNVERIFIED, VERIFIED
 
 #: The columns of an array of counts. ERROR sums 1 - IoU over the true positives.
 TP, FP, ERROR, OBJECTS = range(4)
-#: In place of the IoU of a detection that is neither right nor wrong.
+#: Stands for the IoU of a detection that is neither a true nor a false positive.
 IGNORED = -1.0
 
 
 @leaf
-def _overlap(boxes: np.ndarray, row: int, truth: np.ndarray, other: int, crowd: bool) -> float:
-    """IoU, or the share of the box that lies in a crowd, rounded as pycocotools rounds them."""
+def _overlap(boxes: np.ndarray, row: int, truth: np.ndarray, annotation: int, crowd: bool) -> float:
+    """IoU, or for a crowd the intersection over the box's area, rounded as in pycocotools."""
     x, y = np.float64(boxes[row, 0]), np.float64(boxes[row, 1])
     w, h = boxes[row, 2] - x, boxes[row, 3] - y
-    width = min(x + w, truth[other, 0] + truth[other, 2]) - max(x, truth[other, 0])
-    height = min(y + h, truth[other, 1] + truth[other, 3]) - max(y, truth[other, 1])
+    width = min(x + w, truth[annotation, 0] + truth[annotation, 2]) - max(x, truth[annotation, 0])
+    height = min(y + h, truth[annotation, 1] + truth[annotation, 3]) - max(y, truth[annotation, 1])
     if not (width > 0 and height > 0):
         return 0.0
-    shared = width * height
-    return shared / (w * h if crowd else w * h + truth[other, 2] * truth[other, 3] - shared)
+    intersection = width * height
+    return intersection / (
+        w * h if crowd else w * h + truth[annotation, 2] * truth[annotation, 3] - intersection
+    )
 
 
 @kernel
@@ -32,14 +34,14 @@ def first_cover(
 ) -> np.ndarray:
     """For each annotation of one image, the first box of its class that reaches ``iou``, or -1."""
     result = np.empty(len(truth), np.int64)
-    for other in range(len(truth)):
-        result[other] = -1
+    for annotation in range(len(truth)):
+        result[annotation] = -1
         for row in range(len(boxes)):
             if (
-                labels[row] == truth_labels[other]
-                and _overlap(boxes, row, truth, other, False) >= iou
+                labels[row] == truth_labels[annotation]
+                and _overlap(boxes, row, truth, annotation, False) >= iou
             ):
-                result[other] = row
+                result[annotation] = row
                 break
     return result
 
@@ -47,6 +49,7 @@ def first_cover(
 def covered(
     boxes: np.ndarray, labels: np.ndarray, truth: np.ndarray, truth_labels: np.ndarray, iou: float
 ) -> np.ndarray:
+    """For each annotation of one image, whether a box of its class reaches ``iou``."""
     return first_cover(boxes, labels, truth, truth_labels, iou) >= 0
 
 
@@ -62,38 +65,44 @@ def match(
     levels: np.ndarray,
     classes: int,
 ) -> tuple[np.ndarray, ...]:
-    """Give each detection, best first, the free object of its class that it overlaps most.
+    """Greedily match each detection, in score order, to the best unmatched object of its class.
 
-    ``levels`` are up to 16 IoU thresholds. For each detection this returns a bit a level
-    for a match, the same for being ignored, its IoU at the first level, and its rank in its image
-    and class. Last comes, for each annotation, a bit for each level at which it was matched.
+    Args:
+        starts: (images + 1,) the first detection of each image. ``truth_starts`` is the same for
+            the annotations.
+        levels: Up to 16 IoU thresholds.
+
+    Returns:
+        For each detection: a bit mask of the levels at which it matches, one of those at which it
+        is ignored, its IoU at the first level, and its rank within its image and class. Last, for
+        each annotation, a bit mask of the levels at which it is matched.
     """
     count = len(boxes)
     hits, ignored = np.zeros(count, np.uint16), np.zeros(count, np.uint16)
     ious, ranks = np.zeros(count, np.float32), np.zeros(count, np.int32)
-    taken, seen = np.zeros(len(truth), np.uint16), np.zeros(classes, np.int32)
+    taken, class_counts = np.zeros(len(truth), np.uint16), np.zeros(classes, np.int32)
     near, near_ious = np.empty(len(truth), np.int64), np.empty(len(truth), np.float64)
-    least = 1.0
+    min_level = 1.0
     for level in range(len(levels)):
-        least = min(least, levels[level])
+        min_level = min(min_level, levels[level])
     for image in range(len(starts) - 1):
         for row in range(starts[image], starts[image + 1]):
-            ranks[row] = seen[labels[row]]
-            seen[labels[row]] += 1
-            neighbours, excuse, is_unverified, is_verified = 0, 0.0, False, False
-            for other in range(truth_starts[image], truth_starts[image + 1]):
-                if truth_labels[other] == labels[row] or truth_labels[other] == ANY_CLASS:
-                    iou = _overlap(boxes, row, truth, other, kinds[other] == CROWD)
-                    is_unverified |= kinds[other] == UNVERIFIED
-                    is_verified |= kinds[other] == VERIFIED
-                    if kinds[other] != OBJECT:
-                        excuse = max(excuse, iou)
-                    elif iou >= least:
-                        near[neighbours], near_ious[neighbours] = other, iou
+            ranks[row] = class_counts[labels[row]]
+            class_counts[labels[row]] += 1
+            neighbours, ignore_overlap, is_unverified, is_verified = 0, 0.0, False, False
+            for annotation in range(truth_starts[image], truth_starts[image + 1]):
+                if truth_labels[annotation] == labels[row] or truth_labels[annotation] == ANY_CLASS:
+                    iou = _overlap(boxes, row, truth, annotation, kinds[annotation] == CROWD)
+                    is_unverified |= kinds[annotation] == UNVERIFIED
+                    is_verified |= kinds[annotation] == VERIFIED
+                    if kinds[annotation] != OBJECT:
+                        ignore_overlap = max(ignore_overlap, iou)
+                    elif iou >= min_level:
+                        near[neighbours], near_ious[neighbours] = annotation, iou
                         neighbours += 1
             if is_unverified and not is_verified:
-                excuse = 1.0
-            for level in range(len(levels) if neighbours or excuse else 0):
+                ignore_overlap = 1.0
+            for level in range(len(levels) if neighbours or ignore_overlap else 0):
                 bit, best, best_iou = 1 << level, -1, levels[level]
                 for i in range(neighbours):
                     if near_ious[i] >= best_iou and not taken[near[i]] & bit:
@@ -101,14 +110,14 @@ def match(
                 if best >= 0:
                     taken[best] |= bit
                     hits[row] |= bit
-                elif excuse >= levels[level]:
+                elif ignore_overlap >= levels[level]:
                     ignored[row] |= bit
                 if level == 0 and (hits[row] or ignored[row]):
                     ious[row] = best_iou if best >= 0 else IGNORED
             if (boxes[row, 2] - boxes[row, 0]) * (boxes[row, 3] - boxes[row, 1]) < 0:
-                ignored[row] = 0xFFFF  # COCO's AP skips a negative area, which no size range holds
+                ignored[row] = 0xFFFF  # COCO's AP skips a negative area, which is in no size range
         for row in range(starts[image], starts[image + 1]):
-            seen[labels[row]] = 0
+            class_counts[labels[row]] = 0
     return hits, ignored, ious, ranks, taken
 
 
@@ -116,7 +125,7 @@ def match(
 def tally(
     bins: np.ndarray, size: int, ious: np.ndarray, images: np.ndarray, weights: np.ndarray
 ) -> np.ndarray:
-    """The counts of the detections in each bin, each as often as its image's weight says."""
+    """The counts of the detections in each bin, weighted by their images."""
     counts = np.zeros((size, 4))
     for row in range(len(bins)):
         weight = weights[images[row]]
@@ -140,7 +149,7 @@ def average_precision(
     levels: int,
     recalls: np.ndarray,
 ) -> np.ndarray:
-    """COCO's AP of each class, from detections sorted by class and then by falling score."""
+    """COCO's AP of each class, from detections sorted by class and then by descending score."""
     result, start = np.zeros(len(objects)), 0
     best = np.empty(len(recalls))
     while start < len(labels):
@@ -148,17 +157,20 @@ def average_precision(
         while stop < len(labels) and labels[stop] == label:
             stop += 1
         for level in range(first_level, first_level + levels if objects[label] else 0):
-            bit, point, right, counted = 1 << level, 0, 0.0, 0.0
+            bit, point, true_positives, counted = 1 << level, 0, 0.0, 0.0
             for i in range(len(best)):
                 best[i] = 0.0
             for row in range(start, stop):
                 weight = 0.0 if ignored[row] & bit else weights[images[row]]
                 counted += weight
                 if hits[row] & bit and weight:
-                    right += weight
-                    while point + 1 < len(recalls) and recalls[point + 1] <= right / objects[label]:
+                    true_positives += weight
+                    while (
+                        point + 1 < len(recalls)
+                        and recalls[point + 1] <= true_positives / objects[label]
+                    ):
                         point += 1
-                    best[point] = max(best[point], right / counted)
+                    best[point] = max(best[point], true_positives / counted)
             envelope = 0.0
             for i in range(point, -1, -1):
                 envelope = max(envelope, best[i])

@@ -1,9 +1,13 @@
-"""What the search maximises. Inside it a higher *merit* is always better."""
+"""The objectives of the search.
+
+A *score* is the figure that is reported. Its *merit* is the same figure oriented so that higher is
+better, which is what the search maximises.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Callable
+from typing import Callable, TypeVar
 
 import numpy as np
 
@@ -12,16 +16,17 @@ from .coco_rules import MATCH_IOU
 from .kernels import ERROR, FP, OBJECTS, TP
 from .trials import Outcome, Trials
 
-#: From how often each image counts to the merit, and each class's own.
+#: Maps (images,) weights to the overall merit and the (classes,) merits.
 Scorer = Callable[[np.ndarray], 'tuple[float, np.ndarray]']
 
-#: The ``averaging`` of a figure that counts all boxes alike.
+#: The ``averaging`` of a micro-averaged figure.
 POOLED = 'all classes pooled, at IoU 0.5'
 _COCO_RECALLS = np.linspace(0, 1, 101)
+_Merit = TypeVar('_Merit', float, np.ndarray)
 
 
-def ratio(part: Any, whole: Any) -> np.ndarray:
-    """0 where ``whole`` is 0."""
+def ratio(part: np.ndarray | float, whole: np.ndarray | float) -> np.ndarray:
+    """``part / whole``, or 0 where ``whole`` is 0."""
     return part / np.where(whole > 0, whole, np.inf)
 
 
@@ -34,17 +39,17 @@ def recall(counts: np.ndarray) -> np.ndarray:
 
 
 def f1(counts: np.ndarray, beta: float = 1.0) -> np.ndarray:
-    """Or F-beta, in which recall counts ``beta`` times as much as precision."""
+    """F1, or F-beta, in which recall counts ``beta`` times as much as precision."""
     detections = counts[..., TP] + counts[..., FP]
     return ratio((1 + beta**2) * counts[..., TP], detections + beta**2 * counts[..., OBJECTS])
 
 
-def tightness(ious: np.ndarray) -> np.ndarray:
-    """What LRP gives a box: from 0 at ``MATCH_IOU`` or below, to 1 for a perfect one."""
+def localisation_quality(ious: np.ndarray) -> np.ndarray:
+    """LRP's localisation quality: 0 at ``MATCH_IOU`` or below, and 1 for a perfect box."""
     return ((ious - MATCH_IOU) / (1 - MATCH_IOU)).clip(0, 1)
 
 
-def pooled(counts: np.ndarray) -> dict[str, Any]:
+def pooled(counts: np.ndarray) -> dict[str, float]:
     """The figures of all classes together, from (classes, 4) counts."""
     total = counts.sum(0)
     return dict(
@@ -58,6 +63,8 @@ def pooled(counts: np.ndarray) -> dict[str, Any]:
 
 
 class Objective:
+    """A metric that can be evaluated under any weighting of the images."""
+
     title: str
     #: How the score is averaged, in words.
     averaging: str
@@ -65,12 +72,12 @@ class Objective:
     coco = False
 
     @property
-    def reported(self) -> Any:
-        """The objective whose score users get to see."""
+    def reported(self) -> Objective:
+        """The objective whose score is reported."""
         return self
 
-    def shown(self, merit: Any) -> Any:
-        """The figure that users know."""
+    def to_score(self, merit: _Merit) -> _Merit:
+        """Convert a merit to the reported score."""
         return merit
 
     def scorer(self, trials: Trials, outcome: Outcome) -> Scorer:
@@ -78,9 +85,10 @@ class Objective:
 
 
 class MeanAP(Objective):
-    """COCO's mAP under any weights of the images, which no library offers.
+    """COCO mAP with image weights, which no library supports.
 
-    Folds and the bootstrap need thousands of those. The tests hold it to pycocotools.
+    Cross-validation and the bootstrap need thousands of weightings. The tests compare it with
+    pycocotools.
     """
 
     title = 'mAP'
@@ -93,40 +101,51 @@ class MeanAP(Objective):
     def scorer(self, trials: Trials, outcome: Outcome) -> Scorer:
         rules = trials.rules
         levels = range(1) if self._ap50 else rules.map_levels
-        most = rules.max_boxes_ap50 if self._ap50 else rules.max_boxes
-        outcome = outcome.take(outcome.ranks < most)
+        max_boxes = rules.max_boxes_ap50 if self._ap50 else rules.max_boxes
+        outcome = outcome.take(outcome.ranks < max_boxes)
         keys = trials.order[outcome.images], -outcome.scores, outcome.labels
         ranked = outcome.take(np.lexsort(keys))
         fields = ranked.labels, ranked.hits, ranked.ignored, ranked.images
 
         def score(weights: np.ndarray) -> tuple[float, np.ndarray]:
             objects = trials.objects(weights)
-            each = kernels.average_precision(
+            class_aps = kernels.average_precision(
                 *fields, weights, objects, levels.start, len(levels), _COCO_RECALLS
             )
-            return float(ratio(each.sum(), np.count_nonzero(objects))), each
+            return float(ratio(class_aps.sum(), np.count_nonzero(objects))), class_aps
 
         return score
 
 
 class ByCounts(Objective):
-    """A function of sums over the classes. By default, the mean over those that have objects."""
+    """An objective computed from per-class counts.
+
+    By default it is the mean over the classes that have objects.
+    """
 
     averaging = 'mean over classes, at IoU 0.5'
+
+    @property
+    def reported(self) -> ByCounts:
+        return self
 
     def of_class(self, counts: np.ndarray) -> np.ndarray:
         raise NotImplementedError
 
-    def marginal(self, right: np.ndarray, earned: np.ndarray) -> np.ndarray:
-        """What one more box adds to the numerator of a class's merit, over what it adds to the
-        denominator. It raises any merit below that.
+    def marginal(self, probability: np.ndarray, quality: np.ndarray) -> np.ndarray:
+        """The merit below which a class gains from keeping one more box.
 
-        ``right`` is its chance of being right, and ``earned`` the mean of ``tightness``.
+        It is the box's expected contribution to the merit's numerator, over that to its
+        denominator.
+
+        Args:
+            probability: That the box is a true positive.
+            quality: Its expected ``localisation_quality``.
         """
         raise NotImplementedError
 
     def terms(self, counts: np.ndarray) -> np.ndarray:
-        """What a class adds to the sums."""
+        """Each class's contribution to the sums that ``of_sums`` takes."""
         return np.stack((self.of_class(counts), counts[..., OBJECTS] > 0), -1)
 
     def of_sums(self, sums: np.ndarray) -> np.ndarray:
@@ -136,9 +155,9 @@ class ByCounts(Objective):
         """From counts of the shape (..., classes, 4)."""
         return self.of_sums(self.terms(counts).sum(-2))
 
-    def choose(self, offers: Sequence[np.ndarray]) -> list[int]:
-        """The best row of each class's counts. The first row wins a tie."""
-        return [int(self.of_class(counts).argmax()) for counts in offers]
+    def choose(self, alternatives: Sequence[np.ndarray]) -> list[int]:
+        """For each class, the best row of its (options, 4) counts. Ties go to the first."""
+        return [int(self.of_class(counts).argmax()) for counts in alternatives]
 
     def scorer(self, trials: Trials, outcome: Outcome) -> Scorer:
         def score(weights: np.ndarray) -> tuple[float, np.ndarray]:
@@ -157,8 +176,8 @@ class F1(ByCounts):
     def of_class(self, counts: np.ndarray) -> np.ndarray:
         return f1(counts, self.beta)
 
-    def marginal(self, right: np.ndarray, earned: np.ndarray) -> np.ndarray:
-        return (1 + self.beta**2) * right
+    def marginal(self, probability: np.ndarray, quality: np.ndarray) -> np.ndarray:
+        return (1 + self.beta**2) * probability
 
 
 class LRP(ByCounts):
@@ -166,12 +185,12 @@ class LRP(ByCounts):
 
     title = 'LRP error'
 
-    def shown(self, merit: Any) -> Any:
+    def to_score(self, merit: _Merit) -> _Merit:
         return 1 - merit
 
     def of_class(self, counts: np.ndarray) -> np.ndarray:
-        earned = counts[..., TP] - counts[..., ERROR] / (1 - MATCH_IOU)
-        return ratio(earned, counts[..., FP] + counts[..., OBJECTS])
+        quality = counts[..., TP] - counts[..., ERROR] / (1 - MATCH_IOU)
+        return ratio(quality, counts[..., FP] + counts[..., OBJECTS])
 
-    def marginal(self, right: np.ndarray, earned: np.ndarray) -> np.ndarray:
-        return earned / np.maximum(1 - right, 1e-6)
+    def marginal(self, probability: np.ndarray, quality: np.ndarray) -> np.ndarray:
+        return quality / np.maximum(1 - probability, 1e-6)

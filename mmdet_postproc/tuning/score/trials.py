@@ -29,33 +29,38 @@ from .kernels import OBJECTS
 Setting = Dict[str, Any]
 
 NO_IMAGE_SIZES = (
-    "the store lacks the images' sizes. Delete it to collect them, unless the head is of mmdet 2 "
-    'and selects its candidates by itself, which hides them'
+    "the store lacks the images' sizes. Delete it to collect them again. They are unavailable for "
+    'an mmdet 2 head that selects its own candidates'
 )
 # On COCO images with 50,000 candidates each, the best 1,000 give the same mAP as all of them.
 _ENOUGH_CANDIDATES = 1000
 _ENOUGH_FOR_AN_OBJECT, _ENOUGH_FOR_A_DETECTION = 15, 4
-#: A config is changed for the sake of speed only if it has this many times more than enough.
-_FAR_MORE = 4
+#: ``max_candidates`` is added for speed only if images have this many times more than enough.
+_EXCESS_FACTOR = 4
 
 
-def changed(setting: Mapping[str, Any], nms: Any = None, **postproc: Any) -> Setting:
-    """A copy with another ``nms``, if given, and other keys of ``postproc``. None removes a key."""
-    own = {**values.section('postproc', setting.get('postproc')), **postproc}
-    own = {key: value for key, value in own.items() if postproc.get(key, True) is not None}
-    result = {**setting, 'postproc': own, **({} if nms is None else {'nms': nms})}
-    return {key: value for key, value in result.items() if key != 'postproc' or own}
+def changed(
+    setting: Mapping[str, Any], nms: Mapping[str, object] | None = None, **postproc: object
+) -> Setting:
+    """Copy a setting with another ``nms``, if given, and other ``postproc`` keys.
+
+    A value of None removes the key from ``postproc``.
+    """
+    merged = {**values.section('postproc', setting.get('postproc')), **postproc}
+    merged = {key: value for key, value in merged.items() if postproc.get(key, True) is not None}
+    result = {**setting, 'postproc': merged, **({} if nms is None else {'nms': nms})}
+    return {key: value for key, value in result.items() if key != 'postproc' or merged}
 
 
 def selects_by_fusion(options: Options) -> bool:
-    """Whether another fusion would select other candidates than the store holds."""
+    """Whether candidate selection uses the fused score, so that the store depends on the fusion."""
     selection = options.selection
     ranks = selection.topk_on == 'fused' and selection.nms_pre != UNLIMITED
     return ranks or selection.threshold_on == 'fused'
 
 
 class Outcome(NamedTuple):
-    """How each detection of some images fared. ``kernels.match`` describes the last four."""
+    """The matching result of each detection. ``kernels.match`` describes the last four fields."""
 
     images: np.ndarray
     labels: np.ndarray
@@ -68,8 +73,8 @@ class Outcome(NamedTuple):
     def take(self, rows: np.ndarray) -> Outcome:
         return Outcome._make(field[rows] for field in self)
 
-    def judged(self, weights: np.ndarray | None = None) -> Outcome:
-        """Those that are right or wrong, in the images of a weight above 0."""
+    def evaluated(self, weights: np.ndarray | None = None) -> Outcome:
+        """The true and false positives, optionally only in the images with a positive weight."""
         rows = self.ious != kernels.IGNORED
         return self.take(rows if weights is None else rows & (weights[self.images] > 0))
 
@@ -79,11 +84,17 @@ class Outcome(NamedTuple):
 
 
 class Trials:
-    """The store's images under any setting that selects the candidates that it holds.
+    """Evaluates settings on stored candidates, without running the network.
 
-    ``start`` is the ``test_cfg`` with which they were collected, and ``traits`` are the head's.
-    ``finished`` says that they are a detector's final detections, as a results file has them.
-    ``copies`` has for each image the index of the first that is the same image.
+    A setting must select the same candidates as the stored run.
+
+    Args:
+        store: The candidates and the ground truth.
+        traits: Those of the head that produced the candidates.
+        start: The ``test_cfg`` of the stored run.
+        rules: The parameters of mAP. The default is pycocotools'.
+        finished: Whether the candidates are final detections, as in a results file.
+        copies: (images,) for each image, the index of its first duplicate, or else its own.
     """
 
     def __init__(
@@ -103,48 +114,56 @@ class Trials:
         has_factor = store.shard(0).candidates[0].factors is not None
         self.traits = traits._replace(has_factor=has_factor, num_classes=self.classes)
         self.options = parse(self.start, self.traits)
-        #: The label under which the config reports each class. Objects of -1 do not count.
+        #: The label under which the config reports each class, or -1 if its objects are excluded.
         self.reported_labels = table = self.options.stages.reported_labels(self.classes)
         if (table != np.arange(self.classes)).any():
             store = store.mapped(lambda _, image: image.relabelled(table))
         self.store = store
         parts, candidates = [], 0
-        #: Without them, it cannot be told where the border stops a corrected box.
+        #: ``box_correction`` needs them to clip boxes to the image.
         self.has_image_sizes = True
-        #: The head multiplies the plugin's scores by others, so their scale is not ours to change.
+        #: The head multiplies the scores after the plugin, so their scale must not change.
         self.is_rescored = False
         for shard in store:
             is_object = shard.truth.kinds == OBJECT
-            images = shard.first + _owners(shard.truth_starts)
+            images = shard.first + _segment_ids(shard.truth_starts)
             parts.append((images[is_object], shard.truth.labels[is_object], shard.order))
-            candidates += sum(len(found.scores) for found in shard.candidates)
-            self.has_image_sizes &= all(found.geometry.original_size for found in shard.candidates)
-            later = [own.columns[REFINED] for own in shard.candidates if REFINED in own.columns]
-            self.is_rescored |= any((each[:, 4] != 1).any() for each in later)
-        #: The head's later layers have seen each candidate's box, and would have to see a new one.
-        self.has_later_layers = bool(later)
-        self.may_move_boxes = not (finished or later)
+            candidates += sum(len(image.scores) for image in shard.candidates)
+            self.has_image_sizes &= all(image.geometry.original_size for image in shard.candidates)
+            refined = [
+                image.columns[REFINED] for image in shard.candidates if REFINED in image.columns
+            ]
+            self.is_rescored |= any((table[:, 4] != 1).any() for table in refined)
+        #: The head refines each box after the plugin, which the store holds only for unmoved boxes.
+        self.has_later_layers = bool(refined)
+        self.may_move_boxes = not (finished or refined)
         self.object_images, self.object_labels, self.order = map(np.concatenate, zip(*parts))
         self.mean_candidates = candidates / self.images
 
-        #: What the search's settings start from: no ``conf_thr``, and no more candidates than help.
+        #: The basis of all searched settings: no ``conf_thr``, and ``max_candidates`` if needed.
         self.base = changed(self.start, conf_thr=None)
-        self._narrow = _max_candidates(self.options.stages)
+        self._candidate_limit = _max_candidates(self.options.stages)
         enough = self._enough_candidates()
-        if self._narrow == UNLIMITED and self.mean_candidates > _FAR_MORE * enough and not finished:
-            self._narrow, self.base = enough, changed(self.base, max_candidates=enough)
-        self._narrowed = store if self._narrow == UNLIMITED else store.narrowed(self._narrow)
-        #: Called each time that all images have been run.
-        self.after_pass: Callable[[], Any] = lambda: None
+        if (
+            self._candidate_limit == UNLIMITED
+            and self.mean_candidates > _EXCESS_FACTOR * enough
+            and not finished
+        ):
+            self._candidate_limit, self.base = enough, changed(self.base, max_candidates=enough)
+        self._narrowed = (
+            store if self._candidate_limit == UNLIMITED else store.narrowed(self._candidate_limit)
+        )
+        #: Called after each pass over the images.
+        self.after_pass: Callable[[], object] = lambda: None
 
     def _enough_candidates(self) -> int:
-        most_objects = int(np.bincount(self.object_images, minlength=1).max())
+        max_objects = int(np.bincount(self.object_images, minlength=1).max())
         cap = self.options.stages.limits.max_per_img
         for_detections = 0 if cap == UNLIMITED else _ENOUGH_FOR_A_DETECTION * cap
-        return max(_ENOUGH_CANDIDATES, _ENOUGH_FOR_AN_OBJECT * most_objects, for_detections)
+        return max(_ENOUGH_CANDIDATES, _ENOUGH_FOR_AN_OBJECT * max_objects, for_detections)
 
     def part(self, is_kept: np.ndarray) -> Trials:
-        """Some of the images, in memory, for settings that start from ``base``."""
+        """An in-memory subset of the images, for settings derived from ``base``."""
         images = (image for shard in self._narrowed for image in shard.images())
         shards = Shards.in_memory(list(itertools.compress(images, is_kept)), self.class_names)
         part = Trials(shards, self.traits, self.base, self.rules, self.finished)
@@ -152,40 +171,51 @@ class Trials:
         return part
 
     def stages(self, setting: Mapping[str, Any]) -> Stages:
-        options, own = parse(setting, self.traits), self.options
-        refuses = selects_by_fusion(own) and options.stages.fusion != own.stages.fusion
-        if refuses or options.selection != own.selection:
+        """Parse a setting, and check that the store can evaluate it."""
+        options, stored = parse(setting, self.traits), self.options
+        changes_fusion = selects_by_fusion(stored) and options.stages.fusion != stored.stages.fusion
+        if changes_fusion or options.selection != stored.selection:
             values.refuse(
                 'test_cfg',
                 setting,
-                'score_thr, nms_pre or the fusion that they test differs from the stored run',
+                'score_thr, nms_pre or the fusion used for selection differs from the stored run',
             )
         if self.has_later_layers:
             refinement.require_unmoved(options.stages)
         if options.stages.box_correction is not None and not self.has_image_sizes:
-            raise InputError(f'tune cannot follow box_correction: {NO_IMAGE_SIZES}')
+            raise InputError(f'tune cannot evaluate box_correction: {NO_IMAGE_SIZES}')
         return options.stages
 
-    def with_tables(self, setting: Setting, **tables: Sequence[Any]) -> Setting:
-        """A value for each class comes with the names, so that ``check`` can tell a wrong order."""
-        short = {key: own[0] if len(set(own)) == 1 else list(own) for key, own in tables.items()}
+    def with_tables(self, setting: Setting, **tables: Sequence[object]) -> Setting:
+        """Set per-class values, with ``class_names`` so that ``check`` can detect a wrong order."""
+        short = {
+            key: table[0] if len(set(table)) == 1 else list(table) for key, table in tables.items()
+        }
         names = values.section('postproc', setting.get('postproc')).get('class_names')
-        if any(isinstance(own, list) for own in short.values()) and names is None:
+        if any(isinstance(table, list) for table in short.values()) and names is None:
             short['class_names'] = list(self.class_names)
-        return changed(setting, **short)
+        return changed(setting, nms=None, **short)
 
     def shards(self, *stages: Stages) -> Shards:
         """The store, or a smaller one that gives the same detections under these stages."""
-        is_narrow = all(_max_candidates(each) <= self._narrow for each in stages)
+        is_narrow = all(_max_candidates(setting) <= self._candidate_limit for setting in stages)
         return self._narrowed if is_narrow else self.store
 
     def detections(self, setting: Mapping[str, Any]) -> Iterator[Instances]:
-        """What a real run with this ``test_cfg`` detects, image by image."""
+        """Yield the detections that a real run with this ``test_cfg`` would give.
+
+        Args:
+            setting: A ``test_cfg`` that selects the same candidates as the stored run.
+
+        Yields:
+            For each image, (n, 4) ``boxes`` as x1, y1, x2, y2, with (n,) ``scores`` and ``labels``.
+        """
         stages = self.stages(setting)
         for shard in self.store:
-            yield from (refinement.run(found, stages, True) for found in shard.candidates)
+            yield from (refinement.run(candidates, stages, True) for candidates in shard.candidates)
 
     def outcome(self, setting: Setting, coco: bool = False) -> Outcome:
+        """Run and match a setting on all images. ``match`` describes ``coco``."""
         return self.outcome_by_fold([setting], np.zeros(self.images, np.int64), coco)
 
     def outcome_by_fold(
@@ -194,54 +224,61 @@ class Trials:
         """Each image under the setting of its fold."""
         stages, parts = [self.stages(setting) for setting in settings], []
         for shard in self.shards(*stages):
-            own = zip(shard.candidates, folds[shard.first : shard.first + len(shard.order)])
-            found = [refinement.run(candidates, stages[fold], coco) for candidates, fold in own]
-            parts.append(self.match(shard, found, coco)[0])
+            pairs = zip(shard.candidates, folds[shard.first : shard.first + len(shard.order)])
+            detections = [
+                refinement.run(candidates, stages[fold], coco) for candidates, fold in pairs
+            ]
+            parts.append(self.match(shard, detections, coco)[0])
         self.after_pass()
         return Outcome.joined(parts)
 
     def outcomes(self, settings: Sequence[Setting], coco: bool = False) -> list[Outcome]:
-        """Those of settings that differ only from suppression on. The stages before run once."""
+        """The outcomes of settings that share all stages before suppression, which run once."""
         stages = [self.stages(setting) for setting in settings]
-        later = [replace(each, fusion=Fusion(), consensus=None) for each in stages]
+        remaining = [replace(variant, fusion=Fusion(), consensus=None) for variant in stages]
         parts: list[list[Outcome]] = [[] for _ in settings]
         for shard in self.shards(*stages):
-            ready = [pipeline.run(found, stages[0], with_nms=False) for found in shard.candidates]
-            for own, each in zip(parts, later):
-                kept = [refinement.run(found, each, coco) for found in ready]
-                own.append(self.match(shard, kept, coco)[0])
+            scored = [
+                pipeline.run(candidates, stages[0], with_nms=False)
+                for candidates in shard.candidates
+            ]
+            for outcomes, variant in zip(parts, remaining):
+                kept = [refinement.run(candidates, variant, coco) for candidates in scored]
+                outcomes.append(self.match(shard, kept, coco)[0])
         for _ in settings:
             self.after_pass()
         return list(map(Outcome.joined, parts))
 
     def match(
-        self, shard: Shard, found: Sequence[Instances], coco: bool = False
+        self, shard: Shard, by_image: Sequence[Instances], coco: bool = False
     ) -> tuple[Outcome, np.ndarray]:
-        """The outcome, and which annotations were found at ``MATCH_IOU``.
+        """Match a shard's detections, and also return which annotations match at ``MATCH_IOU``.
 
-        With ``coco`` it is as mmdet's COCO metric has it: at all its IoU levels, and a difficult
-        object is a crowd.
+        With ``coco``, follow mmdet's COCO metric: match at all its IoU thresholds, and treat
+        difficult objects as crowds.
         """
         if coco and self.rules.max_per_image is not None:
-            best = (own[: self.rules.max_per_image] for own in found)
-            # lvis-api also leaves out boxes without area.
-            found = [own[(own.boxes[:, 2:] != own.boxes[:, :2]).all(1)] for own in best]
-        columns = zip(*((own.boxes, own.scores, own.labels) for own in found))
+            best = (image[: self.rules.max_per_image] for image in by_image)
+            # lvis-api also drops boxes without area.
+            by_image = [image[(image.boxes[:, 2:] != image.boxes[:, :2]).all(1)] for image in best]
+        columns = zip(*((image.boxes, image.scores, image.labels) for image in by_image))
         boxes, scores, labels = map(np.concatenate, columns)
-        starts = np.cumsum([0, *(len(detections.scores) for detections in found)], dtype=np.int64)
+        starts = np.cumsum(
+            [0, *(len(detections.scores) for detections in by_image)], dtype=np.int64
+        )
         truth, levels = shard.truth, np.array([MATCH_IOU])
         if coco:
             kinds = np.where(truth.kinds == DIFFICULT, CROWD, truth.kinds)
             truth, levels = truth._replace(kinds=kinds), self.rules.levels
-        *fared, taken = kernels.match(
+        *matches, taken = kernels.match(
             boxes, labels, starts, *truth, shard.truth_starts, levels, self.classes
         )
-        return Outcome(shard.first + _owners(starts), labels, scores, *fared), taken & 1 > 0
+        return Outcome(shard.first + _segment_ids(starts), labels, scores, *matches), taken & 1 > 0
 
     def objects(self, weights: np.ndarray | None = None) -> np.ndarray:
-        """The number of objects of each class. ``weights`` say how often each image counts."""
-        each = None if weights is None else weights[self.object_images]
-        return np.bincount(self.object_labels, each, self.classes).astype(np.float64)
+        """The number of objects of each class. ``weights`` has one value for each image."""
+        object_weights = None if weights is None else weights[self.object_images]
+        return np.bincount(self.object_labels, object_weights, self.classes).astype(np.float64)
 
     def counts(self, outcome: Outcome, weights: np.ndarray | None = None) -> np.ndarray:
         """(classes, 4) counts."""
@@ -251,11 +288,14 @@ class Trials:
         return counts
 
     def counts_from(
-        self, thresholds: Any, outcome: Outcome, weights: np.ndarray | None = None
+        self,
+        thresholds: Sequence[float] | np.ndarray,
+        outcome: Outcome,
+        weights: np.ndarray | None = None,
     ) -> np.ndarray:
-        """(thresholds, classes, 4) counts, for rising values of ``conf_thr``.
+        """(thresholds, classes, 4) counts, for ascending values of ``conf_thr``.
 
-        One run serves them all: a threshold for all classes only cuts the tail of each image's
+        One run is enough: a threshold for all classes only cuts the tail of each image's
         detections, and no detection's match depends on those after it.
         """
         weights = np.ones(self.images) if weights is None else weights
@@ -271,6 +311,6 @@ def _max_candidates(stages: Stages) -> int:
     return UNLIMITED if stages.max_candidates is None else stages.max_candidates.count
 
 
-def _owners(starts: np.ndarray) -> np.ndarray:
-    """For each row, the index of the run of rows that it is in."""
+def _segment_ids(starts: np.ndarray) -> np.ndarray:
+    """For each row, the index of its segment, given the start of each segment."""
     return np.repeat(np.arange(len(starts) - 1, dtype=np.int32), np.diff(starts))

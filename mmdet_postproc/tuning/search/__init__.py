@@ -1,1 +1,1 @@
-"""Step 2: find the setting that does best on held-out images."""
+"""Step 2: select the setting with the best cross-validated score."""

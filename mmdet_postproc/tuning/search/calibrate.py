@@ -1,4 +1,4 @@
-"""Giving a setting the ``calibration`` under which a score is the share of boxes that is right."""
+"""Adding a ``calibration`` to a setting, so that scores estimate precision."""
 
 from __future__ import annotations
 
@@ -10,16 +10,17 @@ from ..plan import Plan
 from ..score.objectives import F1
 from ..score.trials import Outcome, Setting, Trials, changed
 from .folds import Fits, Folds
-from .result import USUAL_THRESHOLD, Calibration
+from .result import DEFAULT_THRESHOLD, CalibrationReport
 
-#: Lower scores are left out of the calibration error. There are so many of them, all about right
-#: in saying "wrong", that they would hide any error in the others.
-LEAST_SCORE = 0.05
-# Scores are fitted in bins of the logit, of which this many reach from 0 to 1.
-_BINS, _MOST_LOGIT = 512, 16
+#: Lower scores are excluded from the calibration error. They are so numerous, and so easy to
+#: calibrate, that they would hide any error at higher scores.
+MIN_RELIABILITY_SCORE = 0.05
+# Scores are binned by their logit before fitting, in this many bins over this range.
+_BINS, _MAX_LOGIT = 512, 16
 
 
 def calibrates(trials: Trials, plan: Plan) -> bool:
+    """Whether the search fits a calibration."""
     if plan.calibrate is None:
         return (plan.objective == 'map' or trials.finished) and not trials.is_rescored
     if plan.calibrate and trials.is_rescored:
@@ -27,33 +28,41 @@ def calibrates(trials: Trials, plan: Plan) -> bool:
     return plan.calibrate
 
 
-def fitted_points(scores: np.ndarray, right: np.ndarray) -> list[tuple[float, float]]:
-    """``calibration.fit``, in a time that hardly grows with the number of detections."""
-    inner = scores.clip(1e-6, 1 - 1e-6)
-    bins = ((np.log(inner / (1 - inner)) / _MOST_LOGIT + 1) * (_BINS / 2)).astype(np.int64)
+def fitted_points(scores: np.ndarray, correct: np.ndarray) -> list[tuple[float, float]]:
+    """``calibration.fit`` on binned scores, whose cost hardly depends on their number."""
+    clipped = scores.clip(1e-6, 1 - 1e-6)
+    bins = ((np.log(clipped / (1 - clipped)) / _MAX_LOGIT + 1) * (_BINS / 2)).astype(np.int64)
     counts = np.bincount(bins)
     used = np.flatnonzero(counts)
-    means, shares = (np.bincount(bins, column)[used] / counts[used] for column in (scores, right))
-    return calibration.fit(means, shares, counts[used])
+    means, precisions = (
+        np.bincount(bins, column)[used] / counts[used] for column in (scores, correct)
+    )
+    return calibration.fit(means, precisions, counts[used])
 
 
-def usual_f1(trials: Trials, judged: Outcome, seen: np.ndarray, calibrate: bool) -> float:
-    """The F1 on these images at the usual threshold, after a calibration on them or without."""
-    threshold, rows = USUAL_THRESHOLD, seen[judged.images] > 0
+def default_threshold_f1(
+    trials: Trials, evaluated: Outcome, weights: np.ndarray, calibrate: bool
+) -> float:
+    """F1 at ``DEFAULT_THRESHOLD`` on the weighted images, optionally after calibrating on them."""
+    threshold, rows = DEFAULT_THRESHOLD, weights[evaluated.images] > 0
     if calibrate:
-        own = calibration.ScoreMap(fitted_points(judged.scores[rows], judged.ious[rows] > 0))
-        threshold = np.interp(threshold, own.new, own.old)
-    return float(F1().merit(trials.counts_from([threshold], judged, seen)[0]))
+        score_map = calibration.ScoreMap(
+            fitted_points(evaluated.scores[rows], evaluated.ious[rows] > 0)
+        )
+        threshold = np.interp(threshold, score_map.new, score_map.old)
+    return float(F1().merit(trials.counts_from([threshold], evaluated, weights)[0]))
 
 
 def calibrated(trials: Trials, folds: Folds, fits: Fits) -> Fits:
-    """The same detections under new scores. Thresholds move with the scores."""
+    """Add a calibration to each fit, and map its thresholds so that it keeps the same boxes."""
     result = list(fits)
-    bare = [changed(setting, conf_thr=None, calibration=None) for setting in fits]
-    for _, outcome, users in folds.each_distinct(bare):
-        for fit in users:
-            seen = outcome.judged(folds.training[fit])
-            result[fit] = _with_map(trials, fits[fit], fitted_points(seen.scores, seen.ious > 0))
+    uncalibrated = [changed(setting, conf_thr=None, calibration=None) for setting in fits]
+    for _, outcome, fit_indices in folds.each_distinct(uncalibrated):
+        for fit in fit_indices:
+            training = outcome.evaluated(folds.training[fit])
+            result[fit] = _with_map(
+                trials, fits[fit], fitted_points(training.scores, training.ious > 0)
+            )
     return result
 
 
@@ -64,13 +73,13 @@ def _with_map(trials: Trials, setting: Setting, points: list[tuple[float, float]
     return changed(setting, calibration=points or None, conf_thr=conf_thr)
 
 
-def measured(trials: Trials, folds: Folds, fits: Fits) -> Calibration:
-    """The starting config's scores, and those of ``fits`` on held-out images."""
+def measured(trials: Trials, folds: Folds, fits: Fits) -> CalibrationReport:
+    """The reliability of the starting config, and of ``fits`` on held-out images."""
     before = trials.outcome(changed(trials.start, conf_thr=None))
     after = folds.held_out([changed(setting, conf_thr=None) for setting in fits])
-    return Calibration(_reliability(before), _reliability(after))
+    return CalibrationReport(_reliability(before), _reliability(after))
 
 
 def _reliability(outcome: Outcome) -> calibration.Reliability:
-    judged = outcome.take(outcome.scores >= LEAST_SCORE).judged()
-    return calibration.reliability(judged.scores, judged.ious > 0)
+    evaluated = outcome.take(outcome.scores >= MIN_RELIABILITY_SCORE).evaluated()
+    return calibration.reliability(evaluated.scores, evaluated.ious > 0)

@@ -1,9 +1,10 @@
-"""What a search hands back."""
+"""The result of a search."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,20 +14,20 @@ from ..score.objectives import Objective, pooled
 from ..score.precision_target import RecallAtPrecision
 from ..score.trials import Setting, Trials
 
-#: The threshold at which mmdet draws boxes unless told otherwise.
-USUAL_THRESHOLD = 0.3
+#: mmdet's default score threshold for visualisation.
+DEFAULT_THRESHOLD = 0.3
 
 
 class Cell(NamedTuple):
     """One setting of the grid."""
 
     test_cfg: Setting
-    #: What the search goes by. Higher is better.
+    #: The value that the search maximises.
     merit: float
     score: float
     class_scores: np.ndarray
     #: Its parameters and further figures, as grid.csv shows them.
-    fields: dict[str, Any]
+    fields: Mapping[str, object]
 
 
 class Axis(NamedTuple):
@@ -34,32 +35,34 @@ class Axis(NamedTuple):
     labels: list[str]
 
 
-class Grid(NamedTuple):
+class SearchGrid(NamedTuple):
+    """The scored cells of the grid search."""
+
     rows: Axis
     columns: Axis
-    #: Row by row. Any that follow the last row were tried while refining.
+    #: In row-major order, followed by the settings that the local search tried.
     cells: list[Cell]
     best: int
     #: The parameters of the best cell that are at an end of their range.
     edges: list[str]
-    #: On how many of the images the cells were scored.
+    #: The number of images on which the cells were scored.
     images: int
 
 
 class Step(NamedTuple):
-    """A stage of the search, or a baseline."""
+    """A step of the search, or a baseline."""
 
     name: str
     title: str
     test_cfg: Setting
-    #: The score on the images that chose the setting.
+    #: The score on the images that the setting was fitted to.
     fitted: float
-    #: The score when each fold's setting is chosen on the other folds.
+    #: The cross-validated score.
     held_out: float
     counts: np.ndarray  # (classes, 4), on all images
     held_out_counts: np.ndarray
-    #: For each image, its wrong boxes less its right ones.
-    mistakes: np.ndarray
+    #: For each image, its false positives minus its true positives.
+    fp_minus_tp: np.ndarray
 
     @property
     def held_out_pooled(self) -> dict[str, float]:
@@ -67,32 +70,32 @@ class Step(NamedTuple):
         return pooled(self.held_out_counts)
 
 
-class Promise(NamedTuple):
-    """A precision target, and how a setting stands to it."""
+class TargetStatus(NamedTuple):
+    """A precision target, and whether a setting meets it."""
 
     #: None for all classes together.
     class_name: str | None
     target: float
     objects: int
-    #: The precision on the tuning images, less the margin for chance.
-    assured: float
+    #: The lower confidence bound of the precision on the tuning images.
+    lower_bound: float
     held_out_precision: float
     held_out_recall: float
 
     @property
-    def is_made(self) -> bool:
-        return self.assured >= self.target
+    def is_met(self) -> bool:
+        return self.lower_bound >= self.target
 
 
-class Calibration(NamedTuple):
-    """How well scores tell the share of boxes that is right. ``after`` is on held-out images."""
+class CalibrationReport(NamedTuple):
+    """Reliability diagrams of the starting config and, on held-out images, of the tuned one."""
 
     before: Reliability
     after: Reliability
 
 
-class Profile(NamedTuple):
-    """A setting in detail, on all images. All but ``mean_ap`` is at IoU 0.5."""
+class SettingProfile(NamedTuple):
+    """A detailed evaluation on all images. Everything but ``mean_ap`` is at IoU 0.5."""
 
     mean_ap: float
     ap50: float
@@ -104,15 +107,15 @@ class Profile(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Choice:
-    """Steps that were compared under one objective, and the one that came out."""
+class StepComparison:
+    """The steps that were compared under one objective, and the selected one."""
 
     objective: Objective
     #: The starting config first, then any other baseline, then the search's steps.
     steps: list[Step]
     #: What a user would do without the tuner.
     baseline: Step
-    #: The simplest step that cannot be told from the best on held-out images.
+    #: The simplest step that ties with the best on held-out images.
     best: Step
     #: The step to write: ``best``, with its ``min_score`` and calibration if it has them.
     chosen: Step
@@ -120,37 +123,46 @@ class Choice:
     gain: float
     #: The 95% interval of ``gain``.
     interval: tuple[float, float]
-    #: Empty without a precision target or floor.
-    promises: list[Promise]
+    #: Empty without a precision target or a minimum precision.
+    precision_targets: list[TargetStatus]
 
     @property
     def has_precision_target(self) -> bool:
-        """Whether the precision is the objective's own, and not a floor under another."""
+        """Whether the objective is recall-at-precision, as opposed to F1 or LRP with minimums."""
         return isinstance(self.objective, RecallAtPrecision)
 
     @property
     def kept_start(self) -> bool:
+        """Whether the starting config was selected."""
         return self.chosen is self.steps[0]
 
     @property
     def test_cfg(self) -> Setting:
+        """The selected ``test_cfg``."""
         return self.chosen.test_cfg
 
     def step(self, name: str) -> Step | None:
+        """The step of this name, or None if the search had none."""
         return next((step for step in self.steps if step.name == name), None)
 
 
 @dataclass(frozen=True)
-class Result(Choice):
+class TuningResult(StepComparison):
+    """The result of ``tune``, ``tune_results`` or ``search``.
+
+    ``test_cfg`` is the tuned setting, ``gain`` its cross-validated gain over the baseline, and
+    ``interval`` the 95% confidence interval of that gain.
+    """
+
     plan: Plan
     #: For running more settings on the same candidates.
     trials: Trials
-    grid: Grid
-    before: Profile
-    after: Profile
-    calibration: Calibration | None
+    grid: SearchGrid
+    before: SettingProfile
+    after: SettingProfile
+    calibration: CalibrationReport | None
     #: For mAP: thresholds on top of ``test_cfg``.
-    operating_point: Choice | None
+    operating_point: StepComparison | None
     notes: list[str]
     #: For each config that was written, by its file's name: the lines that set what was tuned.
     changed_lines: dict[str, str] = field(default_factory=dict)
