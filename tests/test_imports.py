@@ -81,7 +81,7 @@ def checkout(tmp_path_factory):
 )
 def test_heads_inside_mmdets_tree(first, checkout):
     refusals = python(f'{first}\n{PREDICTS}', checkout)
-    assert refusals.count('has a _bbox_post_process of its own') == 3
+    assert refusals.count('defines a _bbox_post_process') == 3
 
 
 @pytest.mark.one_stack
