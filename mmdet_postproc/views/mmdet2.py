@@ -7,6 +7,7 @@ from typing import Callable, Sequence
 import numpy as np
 import torch
 from mmdet.core import bbox2result, bbox_mapping
+from mmdet.models.dense_heads.dense_test_mixins import BBoxTestMixin
 from torch import Tensor, nn
 
 from ..core.geometry import Geometry
@@ -27,10 +28,17 @@ def merge_dense_views(
     img_metas: Sequence[Sequence[Meta]],
     rescale: bool,
 ) -> list[tuple]:
-    """Merge a dense head's views of one image as ``test_cfg.tta_cfg`` says."""
+    """Merge a dense head's views of one image according to ``test_cfg.tta_cfg``."""
+    head = processor.head
 
-    def predict(features: Sequence[Tensor], metas: Sequence[Meta]) -> tuple[Tensor, Tensor]:
-        return processor.head.simple_test_bboxes(features, metas)[0]
+    def predict(features: Sequence[Tensor], metas: Sequence[Meta]) -> tuple:
+        ((dets, labels),) = head.simple_test_bboxes(features, metas)
+        boxes, scores = dets[:, :4], dets[:, 4]
+        if getattr(head.merge_aug_bboxes, '__func__', None) is BBoxTestMixin.merge_aug_bboxes:
+            return boxes, scores, labels, _geometry(metas[0])
+        # An override maps the boxes back to the original image itself.
+        boxes, scores = head.merge_aug_bboxes([boxes], [scores], [metas])
+        return boxes, scores, labels, Geometry.from_meta(metas[0], rescaled=True)
 
     return [_predict_and_merge(processor, predict, feats, img_metas, rescale)]
 
@@ -62,7 +70,7 @@ def merge_roi_views(
         (by_class,) = head.simple_test(features, [proposals], metas)
         dets = torch.from_numpy(np.concatenate(by_class))
         labels = torch.from_numpy(np.repeat(np.arange(len(by_class)), [*map(len, by_class)]))
-        return dets, labels
+        return dets[:, :4], dets[:, 4], labels, _geometry(metas[0])
 
     dets, labels = _predict_and_merge(processor, predict, x, img_metas, rescale)
     return [bbox2result(dets, labels, processor.head.num_classes)]
@@ -75,14 +83,11 @@ def _predict_and_merge(
     metas: Sequence[Sequence[Meta]],
     rescale: bool,
 ) -> tuple:
-    """``predict`` returns a view's (n, 5) boxes with scores, in view pixels, and labels."""
+    """``predict`` returns a view's (n, 4) boxes, scores, labels and ``Geometry``."""
     plan = processor.view_plan(processor.cfg().get('tta_cfg'), 'test_cfg.tta_cfg')
     with capture_candidates([processor.head], Capture(plan.each)):
         detections = list(map(predict, feats, metas))
-    views = [
-        to_instances(dets[:, :4], dets[:, 4], labels, _geometry(meta))
-        for (dets, labels), (meta,) in zip(detections, metas)
-    ]
+    views = [to_instances(*view) for view in detections]
     device = detections[0][0].device
     kept = merge_views(views, plan.merged, device)
     if not rescale:
