@@ -9,7 +9,7 @@ import torch
 
 from ..core.geometry import Geometry
 from ..core.instances import Instances
-from ..core.select import Outputs, Scanner, deliver
+from ..core.select import Outputs, deliver
 from ..errors import InputError
 from . import compatibility
 from .calls import Call
@@ -23,7 +23,8 @@ from .tensors import to_host
 def predict_through_override(processor: PostProcessor, call: Call) -> list[results.Result]:
     """Select and decode, and pass each image's candidates to a user's ``_bbox_post_process``."""
     outputs = processor.family.outputs(*call.outputs)
-    options, scanner = processor.options_for(call, outputs), Scanner(outputs, len(call.metas))
+    options = processor.options_for(call, outputs)
+    scanner = processor.scanner(call, outputs, options)
     images = processor.select(call, scanner, options, options.selection)
     call = call._replace(cfg=processor.cfg(call.cfg))
     return [_call_override(processor, call, outputs, decoded) for decoded in images]

@@ -42,7 +42,7 @@ class PostProcessor(HeadOptions):
         """Select, decode, run the stages and return mmdet's result for each image."""
         outputs = self.family.outputs(*call.outputs)
         options, device = self.options_for(call, outputs), outputs.cls.levels[0].device
-        scanner, box_types = Scanner(outputs, len(call.metas)), {}
+        scanner, box_types = self.scanner(call, outputs, options), {}
         columns: dict[int, dict[str, np.ndarray | Rows]] = {}
         for selection in self._selections(call, options, device):
             for decoded in self.select(call, scanner, options, selection, skip=set(columns)):
@@ -64,6 +64,10 @@ class PostProcessor(HeadOptions):
         """The options in force for a call, given what its outputs show about the head."""
         has_factor = self._expects_factor(outputs) if has_factor is None else has_factor
         return self.options(call.cfg, has_factor=has_factor, **self.family.seen_traits(outputs))
+
+    def scanner(self, call: Call, outputs: Outputs, options: Options) -> Scanner:
+        """What ``select`` reads the batch's outputs with."""
+        return Scanner(outputs, len(call.metas))
 
     def _expects_factor(self, outputs: Outputs) -> bool | None:
         """None where only decoding can tell."""
