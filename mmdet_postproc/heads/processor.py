@@ -67,6 +67,9 @@ class PostProcessor(HeadOptions):
 
     def scanner(self, call: Call, outputs: Outputs, options: Options) -> Scanner:
         """What ``select`` reads the batch's outputs with."""
+        if options.stages.class_filter is not None:
+            outputs.check(len(call.metas))
+            outputs = options.stages.class_filter.filter_outputs(outputs)
         return Scanner(outputs, len(call.metas))
 
     def _expects_factor(self, outputs: Outputs) -> bool | None:
@@ -92,7 +95,7 @@ class PostProcessor(HeadOptions):
         skip: Container[int] = (),
     ) -> Iterator[Decoded]:
         """Apply ``score_thr`` and ``nms_pre`` to each image but those to ``skip``, and decode."""
-        outputs = scanner.outputs
+        outputs, class_filter = scanner.outputs, options.stages.class_filter
         has_factor = self._expects_factor(outputs)
         needs_factor = 'fused' in (selection.threshold_on, selection.topk_on)
         decode_first = needs_factor and outputs.factor is None and has_factor is not False
@@ -103,6 +106,8 @@ class PostProcessor(HeadOptions):
         for image, selected in enumerate(scanner.scan(selection, fusion)):
             if image in skip:
                 continue
+            if class_filter is not None:
+                selected = class_filter.with_labels(selected)
             if not decode_first:
                 selected = selected.take(trim(selected, selection, options.stages.fusion))
             selected, boxes = self._decode(selected, priors[image], call.metas[image])

@@ -39,6 +39,7 @@ OPTIONS = {
         nms=dict(HARD, iou_threshold=[0.3, 0.5, 0.7], metric='diou', score_threshold=0.1),
         postproc=dict(conf_thr=[0.3, 0.1, 0.2], max_per_class=3, voting='paa'),
     ),
+    'classes': dict(postproc=dict(keep_classes=[2], merge_classes={2: [0]}, conf_thr=[0, 0, 0.1])),
     'one correction': dict(postproc=dict(box_correction=(-0.2, -0.1, 0.3, 0.4))),
     'linear': dict(nms=dict(type='soft_nms', metric='ios', max_num=20, class_agnostic=True)),
     'naive': dict(nms=dict(type='soft_nms', method='naive'), max_per_img=None),
@@ -46,7 +47,7 @@ OPTIONS = {
     'linear matrix': dict(nms=dict(type='matrix_nms', kernel='linear', class_agnostic=True)),
 }
 #: The heads and options that run on every stack, as each torch has an exporter of its own.
-EVERYWHERE = 'GFLHead tuned'
+EVERYWHERE = 'GFLHead tuned classes'
 
 
 def with_class_maps(head, outputs, change):
@@ -109,6 +110,13 @@ def test_head_specific_nms_pre_scopes(name):
 
 
 @pytest.mark.one_stack
+@pytest.mark.parametrize('name', ['RetinaHead', 'SSDHead', 'YOLOV3Head'])
+def test_merged_and_kept_classes_with_anchors_or_a_softmax(name):
+    cfg = dict(postproc=dict(keep_classes=[1, 3], merge_classes={1: [0]}))
+    assert_follows_its_inputs(zoo.build_twin(name, cfg, num_classes=4))
+
+
+@pytest.mark.one_stack
 def test_rows_are_padded_with_the_score_0_and_the_label_minus_1():
     head = fcos(max_per_img=50)
     graph = graph_of(head)
@@ -152,7 +160,12 @@ def test_decoding_that_a_trace_would_freeze_is_refused(frozen):
 @pytest.mark.one_stack
 @pytest.mark.parametrize('name', ['DETRHead', 'DeformableDETRHead'])
 @pytest.mark.parametrize(
-    'options', [{}, dict(nms=SOFT, score_thr=0.1, postproc=dict(voting='score'))]
+    'options',
+    [
+        {},
+        dict(nms=SOFT, score_thr=0.1, postproc=dict(voting='score')),
+        dict(score_thr=0.01, postproc=dict(keep_classes=[1, 5], merge_classes={1: [2, 7]})),
+    ],
 )
 def test_query_heads(name, options):
     head = row_heads.build_query(name, True, **options)

@@ -69,6 +69,12 @@ def test_faster_rcnn(assets, tmp_path):
     assert_deploys(two_stage_config(assets), checkpoint, assets, tmp_path)
 
 
+def test_faster_rcnn_with_merged_classes(assets, tmp_path):
+    config = two_stage_config(assets)
+    config.model.test_cfg.rcnn.postproc = dict(keep_classes=[1], merge_classes={'1': [0]})
+    assert_deploys(config, assets / 'weights' / 'faster_rcnn_r18_bccd.pth', assets, tmp_path)
+
+
 def test_options_behind_a_stock_rpn_are_refused(assets, tmp_path):
     """mmdeploy would give it other proposals, which costs the tuned Faster R-CNN 1.2 mAP."""
     config = two_stage_config(assets)

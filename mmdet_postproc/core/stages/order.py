@@ -18,6 +18,7 @@ from .base import LimitTables, Stage, StageConfig, UnderTTA
 from .box_correction import BoxCorrection, is_one_correction
 from .box_filter import BoxFilter
 from .calibration import Calibration
+from .classes import ClassFilter
 from .consensus import Consensus
 from .fusion import Fusion
 from .limits import Limits
@@ -42,6 +43,7 @@ class Stages:
     To add a stage, write its module and add its field here.
     """
 
+    class_filter: ClassFilter | None = _stage(ClassFilter)
     max_candidates: MaxCandidates | None = _stage(MaxCandidates)
     fusion: Fusion = _stage(Fusion, Fusion())
     box_filter: BoxFilter = _stage(BoxFilter, BoxFilter())

@@ -57,6 +57,11 @@ def detect(processor: HeadOptions, call: Call, outputs: Outputs, frames: Frames)
     with untraced():
         outputs = outputs._replace(cls_channels=int(outputs.cls_channels))
         outputs.check(1)
+        class_filter = processor.options(
+            call.cfg, **family.seen_traits(outputs)
+        ).stages.class_filter
+    if class_filter is not None:
+        outputs = class_filter.filter_outputs(outputs)
     levels = levels_of(outputs)
     priors, strides = priors_of(family, call, outputs)
     with untraced():
@@ -75,6 +80,8 @@ def detect(processor: HeadOptions, call: Call, outputs: Outputs, frames: Frames)
     )
     by_level = isinstance(family, RPN)
     classes = len(levels) if by_level else levels[0].cls.channels
+    if class_filter is not None:
+        classes = class_filter.num_classes
 
     def one_image(levels: list[Level], priors: list[Any], frames: Frames, image: Tensor) -> Any:
         size, scale, extent = (_row_of(image, rows) for rows in frames)
@@ -96,6 +103,8 @@ def detect(processor: HeadOptions, call: Call, outputs: Outputs, frames: Frames)
         if scale is not None:  # rounded as the installed mmdet does
             boxes = boxes / scale.repeat(2) if MMDET2 else boxes * (1 / scale).repeat(2)
         factors, labels = decoded[0] if decoded else factors, picks[2] if by_level else labels
+        if class_filter is not None:
+            labels = torch.tensor(class_filter.channel_labels).index_select(0, labels)
         if extent is None:
             extent = torch.stack((size[1], size[0])) / (1 if scale is None else scale)
         found = Instances(boxes, scores, labels, factors)

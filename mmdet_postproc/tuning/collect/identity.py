@@ -48,11 +48,14 @@ def sources_of(
     unknown_keys = {k: v for k, v in test_cfg.items() if k not in CFG_KEYS}
     configured = options.stages.fusion
     fusion = (configured.name, configured.exponents) if selects_by_fusion(options) else None
+    selection = [tuple(options.selection), fusion, unknown_keys]
+    if options.stages.class_filter is not None:
+        selection.append(options.stages.class_filter.table.tolist())
     common = {
         'checkpoint': _digest(_weights(detector)),
         'model config': '',
         'data set': '',
-        'selection setting': _digest([tuple(options.selection), fusion, unknown_keys]),
+        'selection setting': _digest(selection),
         'version of mmdet or torch': _digest([mmdet.__version__, str(torch.__version__)]),
     }
     models = [_digest([model])]
