@@ -64,6 +64,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help='a minimum precision for the named classes, such as person=0.85; for '
         'recall-at-precision, the other classes must reach --precision',
     )
+    add('--keep-classes', nargs='+', metavar='NAME', help='detect and score only these classes')
+    add(
+        '--merge-classes',
+        nargs='+',
+        type=_merge,
+        metavar='TARGET=NAME,...',
+        help='report some classes as another, such as car=truck,bus',
+    )
     for option, value, description in (
         ('--calibrate', True, 'fit a score calibration (the default for map and --results)'),
         ('--no-calibrate', False, 'do not fit one'),
@@ -99,6 +107,13 @@ def _target(text: str) -> tuple[str, float]:
     return name, float(target)
 
 
+def _merge(text: str) -> tuple[str, list[str]]:
+    target, _, members = text.partition('=')
+    if not (target and members):
+        raise argparse.ArgumentTypeError(f'expected TARGET=NAME,... as in car=truck,bus: {text!r}')
+    return target.strip(), [name.strip() for name in members.split(',')]
+
+
 def run(args: argparse.Namespace) -> int:
     result = _tune(args)
     if result is not None:
@@ -131,4 +146,8 @@ def _plan(args: argparse.Namespace) -> Plan:
             options[axis] = steps(start, stop, step, key=f'--{axis}'.replace('_', '-'))
     if args.each_class is not None:
         options['each_class'] = dict(args.each_class) or True
+    if args.merge_classes is not None:
+        options['merge_classes'] = {}
+        for target, members in args.merge_classes:
+            options['merge_classes'].setdefault(target, []).extend(members)
     return Plan(**options)

@@ -76,19 +76,15 @@ def tune(
     with contextlib.ExitStack() as claim:
         with launched(launcher) as ranks:
             # Validate everything that does not need predictions before running the network.
-            network = Network(config, checkpoint, split, cfg_options)
+            network = Network(config, checkpoint, split, cfg_options, plan.class_options)
             data, rules = network.data, CocoRules.of_mmdet(network.data.evaluator_options)
             config_text = functools.partial(configs.whole_config, network.settings, network.place)
             config_text(network.start)
-            class_targets(plan, network.class_names)
             start, copies = parse(network.start, network.traits), copies_of(data)
+            reported = start.stages.reported_labels(len(network.class_names))
+            class_targets(plan, network.class_names, reported)
             require_exportable_start(plan, start)
-            require_enough(
-                _distinct_with_objects(
-                    data, copies, start.stages.reported_labels(len(network.class_names))
-                ),
-                plan.folds,
-            )
+            require_enough(_distinct_with_objects(data, copies, reported), plan.folds)
             if ranks.rank == 0:
                 inputs = [checkpoint, *network.config_files, *data.annotation_files]
                 claim.enter_context(claimed(work_dir, inputs))
@@ -158,7 +154,6 @@ def tune_results(
     with claimed(work_dir, [results, ann]):
         truth = coco_files.read_truth(Path(ann))
         require_writable(truth.class_names, str(ann))
-        class_targets(plan, truth.class_names)
         detections = coco_files.read_results(Path(results), truth.catalog, conventions)
         if len(detections.scores) == 0:
             raise InputError(f'{results} has no detections')
@@ -175,7 +170,8 @@ def tune_results(
             [os.path.join(folder, truth.catalog.images.names.get(n, '')) for n in image_ids],
         )
         notes += _file_notes(detections, truth, image_ids)
-        trials = results_file.trials_of(detections, truth, image_ids)
+        trials = results_file.trials_of(detections, truth, image_ids, plan.class_options)
+        class_targets(plan, trials.class_names, trials.reported_labels)
         result = _search_and_write(trials, plan, work_dir, origin, notes, progress)
 
     heading = (

@@ -92,17 +92,21 @@ def apply(
     if box_format is None:
         _require_same_box_format(results, detections.boxes[is_finite], tuned)
     untuned_rows = np.flatnonzero((detections.categories >= classes) & is_finite)
+    if stages.class_filter is not None and stages.class_filter.keep is not None:
+        untuned_rows = untuned_rows[:0]
     rows, scores = [untuned_rows], [detections.scores[untuned_rows]]
+    labels = [detections.categories[untuned_rows]]
     for image_rows, candidates in candidates_by_image(
         detections, len(catalog.images.spellings), classes
     ):
         kept = pipeline.run(candidates, stages)
-        is_unchanged = (
-            kept.scores == candidates.scores[kept.indices]
-        )  # these keep their full precision
+        # A score that no stage changed keeps its full precision.
+        is_unchanged = kept.scores == candidates.scores[kept.indices]
+        labels.append(kept.labels)
         rows.append(image_rows[kept.indices])
         scores.append(np.where(is_unchanged, detections.scores[rows[-1]], kept.scores))
-    output = detections.take(np.concatenate(rows))._replace(scores=np.concatenate(scores))
+    output = detections.take(np.concatenate(rows))
+    output = output._replace(scores=np.concatenate(scores), categories=np.concatenate(labels))
     out.parent.mkdir(parents=True, exist_ok=True)
     coco_files.write_results(out, output, catalog)
     return Applied(len(detections.scores), len(output.scores), len(untuned_rows))

@@ -65,6 +65,8 @@ class Plan:
         exportable: Search only the settings that ``export`` supports.
         beta: For ``f1``, optimise F-beta, in which recall counts this many times as much as
             precision.
+        keep_classes: Sets ``postproc.keep_classes``, by the data set's names or by indices.
+        merge_classes: Sets ``postproc.merge_classes`` likewise.
     """
 
     objective: str = 'f1'
@@ -80,6 +82,8 @@ class Plan:
     operating_point: str | None = None
     exportable: bool = False
     beta: float | None = None
+    keep_classes: Sequence[str | int] | None = None
+    merge_classes: Mapping[str | int, Sequence[str | int]] | None = None
 
     def __post_init__(self) -> None:
         values.choice('objective', self.objective, OBJECTIVES)
@@ -128,6 +132,12 @@ class Plan:
         self.folds = _integer('folds', self.folds, 2, MAX_FOLDS)
         self.seed = _integer('seed', self.seed, 0)
         self.exportable = values.flag('exportable', self.exportable)
+
+    @property
+    def class_options(self) -> dict[str, object]:
+        """The keys of ``postproc`` that this plan sets before the search starts."""
+        options = dict(keep_classes=self.keep_classes, merge_classes=self.merge_classes)
+        return {key: value for key, value in options.items() if value is not None}
 
     @property
     def threshold_objective(self) -> str:

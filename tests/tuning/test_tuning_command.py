@@ -1,5 +1,6 @@
 """From a config and a checkpoint to a config that mmdet runs."""
 
+import dataclasses
 import json
 import os
 import pickle
@@ -637,3 +638,20 @@ def test_a_head_that_selects_by_fused_score(assets, tmp_path, monkeypatch):
     np.testing.assert_equal(*([by_class(*each) for each in side] for side in (ours, theirs)))
     expected = merit(result.trials, MeanAP(), setting)
     assert real.metrics['bbox_mAP'] == pytest.approx(expected, abs=5.1e-4)
+
+
+def test_kept_and_merged_classes_are_tuned_on_a_store_of_their_own(
+    config, first, mmdet_test, tmp_path
+):
+    plan = dataclasses.replace(QUICK, keep_classes=[toy.CLASSES[1]], merge_classes={1: [2]})
+    with pytest.raises(InputError, match='selection setting'):
+        tune(config, demo.CHECKPOINT, tmp_path, plan, store=first[0], progress=False)
+    result = tune(config, demo.CHECKPOINT, tmp_path, plan, progress=False)
+    objects = first[1].trials.objects()
+    assert result.trials.objects().tolist() == [0, objects[1] + objects[2], *[0] * 46]
+    assert result.before.losses['no_box'] <= first[1].before.losses['no_box']
+    _, found = real_run(mmdet_test, tmp_path / 'tuned.py', demo.CHECKPOINT, tmp_path / 'out.pkl')
+    np.testing.assert_equal(
+        [by_class(*reference.arrays(d)) for d in result.trials.detections(result.test_cfg)], found
+    )
+    assert set(np.concatenate(found)[:, 5]) == {1}

@@ -17,7 +17,7 @@ from bench.coco_eval import coco_map
 from made_up import generated, trials_of
 from PIL import Image
 
-from mmdet_postproc import InputError, runtime
+from mmdet_postproc import InputError, OptionError, runtime
 from mmdet_postproc.cli import main
 from mmdet_postproc.tuning import Plan, apply, tune_results
 from mmdet_postproc.tuning.work_dir import OUTPUTS, claimed
@@ -252,3 +252,31 @@ def test_names_the_missing_extra(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, 'jinja2', None)
     with pytest.raises(ModuleNotFoundError, match=r'mmdet-postproc\[tune\]'):
         tune_results(tmp_path / 'results.json', tmp_path / 'truth.json', tmp_path / 'tuned')
+
+
+def test_classes_are_kept_and_merged_in_the_results_and_in_the_truth(tmp_path):
+    found, truth = write_files(tmp_path, 0, ['person', 'car', 'truck'])
+    options = '--folds 2 --keep-classes car --merge-classes car=truck'
+    assert (
+        main(f'tune --results {found} --ann {truth} --work-dir {tmp_path} {options}'.split()) == 0
+    )
+    apply(tmp_path, found, tmp_path / 'out.json')
+    given, written = read(found), read(tmp_path / 'out.json')
+    assert {each['category_id'] for each in written} == {IDS[1]}
+    assert {given[each['tag']]['category_id'] for each in written} == {IDS[1], IDS[2]}
+
+    content = read(truth)
+    cars = [each for each in content['annotations'] if each['category_id'] != IDS[0]]
+    content['annotations'] = [dict(each, category_id=IDS[1]) for each in cars]
+    (tmp_path / 'cars.json').write_text(json.dumps(content))
+    plan = Plan(folds=2, keep_classes=['car'], merge_classes={'car': ['truck']})
+    result = tune_results(found, truth, tmp_path / 'again', plan, progress=False)
+    expected = score(tmp_path / 'out.json', tmp_path / 'cars.json')
+    assert result.after[:2] == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_precision_target_for_a_merged_class_is_refused(tmp_path):
+    files = write_files(tmp_path, 0, ['person', 'car', 'truck'])
+    plan = Plan(each_class={'truck': 0.9}, merge_classes={'car': ['truck']})
+    with pytest.raises(OptionError, match="'truck'.*merged into another"):
+        tune_results(*files, tmp_path, plan, progress=False)

@@ -42,6 +42,7 @@ class Network:
         checkpoint: The path of the weights.
         split: ``'val'`` or ``'test'``.
         options: Config overrides, as in ``--cfg-options``.
+        postproc: Keys to set in the ``postproc`` of the head that is tuned.
     """
 
     def __init__(
@@ -50,6 +51,7 @@ class Network:
         checkpoint: str | Path,
         split: str,
         options: Mapping[str, object] | None,
+        postproc: Mapping[str, object],
     ) -> None:
         with runtime.quiet():
             user_config = runtime.load_config(config, options)
@@ -57,6 +59,9 @@ class Network:
             #: The keys that lead from the top of the config to the ``test_cfg`` to tune.
             self.place = runtime.head_site(plugin).test_cfg
             self.data = runtime.Split(plugin, split)
+            if postproc:
+                test_cfg = self._test_cfg(plugin)
+                test_cfg['postproc'] = {**(test_cfg.get('postproc') or {}), **postproc}
             _add_class_names(self._test_cfg(plugin), self.data.class_names)
             self._detector = runtime.build_detector(plugin, checkpoint)
         #: The config with the plugin's heads, and the user's original config.

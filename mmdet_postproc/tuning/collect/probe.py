@@ -22,7 +22,7 @@ from ...heads.capture import (
     refines_detections,
 )
 from ...heads.head_options import HeadOptions
-from ...runtime.common import OBJECT, Truth
+from ...runtime.common import CROWD, OBJECT, Truth
 from .. import refinement
 from ..score.coco_rules import MATCH_IOU
 from ..score.kernels import covered
@@ -81,6 +81,10 @@ class CandidateProbe:
         """For each annotation of the latest batch, the selection step that its best box reached."""
         fates = [np.full(len(truth.labels), UNSEEN) for truth in truths]
 
+        class_filter = self._capture.images[0].options.stages.class_filter
+        if class_filter is not None:
+            truths = [_as_reported(truth, class_filter.table) for truth in truths]
+
         def mark(candidates: Sequence[Instances], stage: int) -> bool:
             for image_fates, image, truth in zip(fates, candidates, truths):
                 reached = covered(image.boxes, image.labels, truth.boxes, truth.labels, MATCH_IOU)
@@ -125,6 +129,12 @@ class CandidateProbe:
             test_cfg.clear()
             test_cfg.update(original)
         return list(map(_in_original_pixels, capture.images))
+
+
+def _as_reported(truth: Truth, table: np.ndarray) -> Truth:
+    """With merged labels. An object of a dropped class becomes a crowd: it needs no candidate."""
+    labels = table[truth.labels]
+    return truth._replace(labels=labels, kinds=np.where(labels < 0, CROWD, truth.kinds))
 
 
 def _require_replayed(image: CapturedImage, result: runtime.Prediction, head: str) -> None:

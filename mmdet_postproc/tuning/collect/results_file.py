@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -10,10 +10,11 @@ from ... import coco_files
 from ...coco_files.gaps import require_small_gap
 from ...core.config.traits import HeadTraits
 from ...core.instances import Instances
+from ...core.options import parse
 from ...runtime.annotations import rows_by_image, truth_by_image
 from ..score.coco_rules import LVIS_RULES, MATCH_IOU, CocoRules
 from ..score.kernels import covered
-from ..score.trials import Trials
+from ..score.trials import Setting, Trials
 from .shards import SELECTED, UNSEEN, Image, Shards, first_equal, ranks_by_id
 
 
@@ -28,11 +29,15 @@ def candidates_by_image(
 
 
 def shards_of(
-    results: coco_files.Results, truth: coco_files.AnnotationFile, kept: Sequence[int] | None = None
+    results: coco_files.Results,
+    truth: coco_files.AnnotationFile,
+    kept: Sequence[int] | None,
+    reported: np.ndarray,
 ) -> Shards:
     """In-memory shards of the ``kept`` images, or of all.
 
     As in COCO's evaluation, detections of a category that is not annotated are dropped.
+    ``reported`` is ``Stages.reported_labels``.
     """
     names, images = truth.class_names, []
     order = ranks_by_id(truth.catalog.images.spellings[: truth.image_count])
@@ -40,19 +45,28 @@ def shards_of(
     truths = truth_by_image(truth, np.arange(len(names)))
     for index in range(truth.image_count) if kept is None else kept:
         candidates, image_truth = per_image[index], truths[index]
-        is_covered = covered(
-            candidates.boxes, candidates.labels, image_truth.boxes, image_truth.labels, MATCH_IOU
-        )
+        labels, truth_labels = reported[candidates.labels], reported[image_truth.labels]
+        is_covered = covered(candidates.boxes, labels, image_truth.boxes, truth_labels, MATCH_IOU)
         image = Image(candidates, image_truth, np.where(is_covered, SELECTED, UNSEEN), order[index])
         images.append(image.federated(truth.verified[index] if truth.verified else None))
     return Shards.in_memory(images, names)
 
 
 def trials_of(
-    results: coco_files.Results, truth: coco_files.AnnotationFile, kept: Sequence[int] | None = None
+    results: coco_files.Results,
+    truth: coco_files.AnnotationFile,
+    kept: Sequence[int] | None = None,
+    postproc: Mapping[str, object] | None = None,
 ) -> Trials:
-    """Build ``Trials``. Images with equal detections and annotations count as duplicates."""
-    shards = shards_of(results, truth, kept)
+    """Build ``Trials`` that start from the keys in ``postproc``, if any.
+
+    Images with equal detections and annotations count as duplicates.
+    """
+    start: Setting = dict(nms=None)
+    if postproc:
+        start['postproc'] = dict(postproc, class_names=list(truth.class_names))
+    reported = parse(start, HeadTraits()).stages.reported_labels(len(truth.class_names))
+    shards = shards_of(results, truth, kept, reported)
     contents = (
         [array.tobytes() for array in (*image.candidates.columns.values(), *image.truth)]
         for shard in shards
@@ -63,7 +77,7 @@ def trials_of(
         tuple(content) if any(content) else index for index, content in enumerate(contents)
     )
     rules = CocoRules() if truth.verified is None else LVIS_RULES
-    return Trials(shards, HeadTraits(), dict(nms=None), rules, finished=True, copies=copies)
+    return Trials(shards, HeadTraits(), start, rules, finished=True, copies=copies)
 
 
 def scored_images(

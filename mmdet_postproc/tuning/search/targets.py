@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+import numpy as np
+
 from ...core.config import values
 from ...core.config.per_class import Classes
 from ..plan import Plan
@@ -23,13 +25,20 @@ from .result import TargetStatus
 _FLEXIBLE = ('own', 'caps')
 
 
-def class_targets(plan: Plan, names: list[str]) -> list[float]:
-    """Each class's precision target, or 0 if it has none. Empty without ``each_class``."""
+def class_targets(plan: Plan, names: list[str], reported: np.ndarray) -> list[float]:
+    """Each class's precision target, or 0 if it has none. Empty without ``each_class``.
+
+    ``reported`` is ``Stages.reported_labels``.
+    """
     if not plan.each_class:
         return []
     targets = plan.each_class if isinstance(plan.each_class, Mapping) else {}
-    default = plan.precision_target
-    return Classes(len(names), names).table('each_class', targets, values.fraction, default)
+    classes, default = Classes(len(names), names), plan.precision_target
+    for name in targets:
+        label = None if name == 'default' else classes.index('each_class', name)
+        if label is not None and reported[label] != label:
+            values.refuse('each_class', name, 'that class is dropped, or merged into another')
+    return classes.table('each_class', targets, values.fraction, default)
 
 
 def precision_objectives(
@@ -40,7 +49,9 @@ def precision_objectives(
     pooled = plan.precision_target, design_effect(evaluated, plan.precision_target)
     if not plan.each_class:
         return RecallAtPrecision(*pooled), RecallAtPrecision(*pooled, margin=0)
-    classes = _with_design_effects(evaluated, class_targets(plan, trials.class_names))
+    classes = _with_design_effects(
+        evaluated, class_targets(plan, trials.class_names, trials.reported_labels)
+    )
     with_margin, without_margin = (
         PerClassRecallAtPrecision([RecallAtPrecision(*c, margin) for c in classes], *pooled, margin)
         for margin in (MARGIN, 0)
@@ -55,7 +66,9 @@ def minimum_precisions(
     if plan.has_precision_target or not plan.each_class:
         return {}
     evaluated = _evaluated(trials, changed(setting, conf_thr=None))
-    classes = _with_design_effects(evaluated, class_targets(plan, trials.class_names))
+    classes = _with_design_effects(
+        evaluated, class_targets(plan, trials.class_names, trials.reported_labels)
+    )
     return {
         label: RecallAtPrecision(target, effect)
         for label, (target, effect) in enumerate(classes)
