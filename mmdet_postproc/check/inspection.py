@@ -13,7 +13,7 @@ from ..heads.capture import Capture, CapturedImage, capture_candidates
 from ..heads.hooks import HOOKS, PREDICT
 from ..heads.twins import TWINS
 from ..runtime.calls import PLUGIN, imported_modules
-from ..runtime.common import explained
+from ..runtime.common import as_input_error
 from ..runtime.sites import Site, twin_types
 
 _IMAGE_SIZE = 512  # the smallest image that every supported detector accepts
@@ -58,13 +58,16 @@ def inspect(config: runtime.Config, checkpoint: str | None) -> tuple[str, Captur
         detector.rpn_head.init_weights()  # Sparse R-CNN's learned proposals must be boxes
     image = torch.randn(1, 3, _IMAGE_SIZE, _IMAGE_SIZE, generator=torch.Generator().manual_seed(0))
     capture = Capture()
-    with explained('cannot predict'), capture_candidates([head], capture), torch.no_grad():
+    with as_input_error('cannot predict'), capture_candidates([head], capture), torch.no_grad():
         runtime.predict_tensor(detector, image, names or ['object'])
     if not capture.images:
-        own_classes = (*configured.postproc_profile.own_classes, *head.postproc_profile.own_classes)
+        user_classes = (
+            *configured.postproc_profile.user_classes,
+            *head.postproc_profile.user_classes,
+        )
         overrides = [
             f'{base.__name__}.{name}'
-            for base in dict.fromkeys(own_classes)
+            for base in dict.fromkeys(user_classes)
             for name in (PREDICT, 'predict_bbox', 'simple_test_bboxes', *HOOKS)
             if name in vars(base)
         ]

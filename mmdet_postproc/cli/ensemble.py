@@ -11,7 +11,7 @@ from typing import Any
 from tqdm import tqdm
 
 from .. import coco_files
-from ..coco_files import Catalog, Conventions, ResultFile, Results, Truth
+from ..coco_files import AnnotationFile, Catalog, Conventions, ResultFile, Results
 from ..core.config import values
 from ..core.config.per_class import Classes
 from ..core.config.traits import HeadTraits
@@ -119,7 +119,10 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _read(
-    paths: list[Path], conventions: list[Conventions], catalog: Catalog, truth: Truth | None
+    paths: list[Path],
+    conventions: list[Conventions],
+    catalog: Catalog,
+    truth: AnnotationFile | None,
 ) -> tuple[list[Results], list[str]]:
     """The files' detections, and warnings if the files seem not to match."""
     files, warnings = [], []

@@ -6,15 +6,12 @@ from .ids import Catalog
 from .results import Results, read_results, write_results
 from .truth import AnnotationFile, read_truth
 
-Truth = AnnotationFile
-
 __all__ = [
     'AnnotationFile',
     'Catalog',
     'Conventions',
     'ResultFile',
     'Results',
-    'Truth',
     'check_against_results',
     'check_against_truth',
     'read_results',

@@ -83,7 +83,7 @@ def parse(cfg: Mapping[str, object] | None, head: HeadTraits, key: str = 'test_c
     values.known_keys(postproc_key, postproc, POSTPROC_KEYS)
     given_keys = [name for name in postproc if postproc[name] is not None]
     for name in given_keys:
-        if name in head.meaningless:
+        if name in head.unsupported_keys:
             refuse(f'{postproc_key}.{name}', postproc[name], 'it has no meaning for this head')
     stages = Stages.parse(cfg, head, key)
     return Options(
@@ -148,5 +148,5 @@ def _extra_fields(key: str, value: object, head: HeadTraits) -> tuple[str, ...]:
         refuse(key, value, f'give a list of any of {", ".join(EXTRA_FIELDS)}')
     if len(names) and not head.has_fields:
         refuse(key, value, "it needs mmdet 3: mmdet 2's results hold only boxes, scores and labels")
-    fields = [name for name in EXTRA_FIELDS if name not in head.meaningless]
+    fields = [name for name in EXTRA_FIELDS if name not in head.unsupported_keys]
     return tuple(values.choice(key, name, fields) for name in names)

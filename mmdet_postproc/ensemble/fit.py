@@ -7,7 +7,7 @@ from typing import Callable, NamedTuple, Sequence
 import numpy as np
 from tqdm import tqdm
 
-from ..coco_files import Truth
+from ..coco_files import AnnotationFile
 from ..core.instances import Instances
 from ..errors import InputError
 from ..tuning.collect.results_file import trials_of
@@ -41,7 +41,7 @@ class EnsembleFit(NamedTuple):
     selected: Weighting
 
 
-def fit(ensemble: Ensemble, truth: Truth) -> EnsembleFit:
+def fit(ensemble: Ensemble, truth: AnnotationFile) -> EnsembleFit:
     """Fit each file's calibration and weight, and compare that with two simpler weightings.
 
     Args:

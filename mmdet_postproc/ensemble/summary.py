@@ -7,7 +7,7 @@ from typing import Iterator, Sequence
 
 import numpy as np
 
-from ..coco_files import Results, Truth
+from ..coco_files import AnnotationFile, Results
 from ..errors import InputError
 from ..tuning.collect.results_file import trials_of
 from ..tuning.score.objectives import MeanAP
@@ -21,7 +21,7 @@ def table(
     files: Sequence[Results],
     members: Sequence[Member],
     images: int,
-    truth: Truth | None,
+    truth: AnnotationFile | None,
     was_fitted: bool,
 ) -> Iterator[str]:
     """A row for each input, and a last one for the result."""
@@ -64,7 +64,7 @@ def held_out(fitted: EnsembleFit, path: Path) -> Iterator[str]:
     yield f'Used, and saved in {path}: {fitted.selected.name}.'
 
 
-def _score(results: Results, truth: Truth) -> tuple[float, float]:
+def _score(results: Results, truth: AnnotationFile) -> tuple[float, float]:
     """mAP and AP50."""
     if truth.crowds.all():
         raise InputError(f'{truth.path}: the ground truth has no objects, so mAP is undefined')

@@ -14,7 +14,7 @@ from ..files import atomic_write, require_safe_output
 from ..heads.capture import find_heads
 from ..heads.head_options import HeadOptions
 from ..heads.tracing.route import obstacles
-from ..runtime.common import explained
+from ..runtime.common import as_input_error
 from ..runtime.sites import at, detectors
 from . import batches, metadata, verify
 from .compat import prepared
@@ -60,14 +60,14 @@ def export(
     names = runtime.class_names(runtime.declared_names(settings, 'test'), model, detector.bbox_head)
     examples = []
     for path in images or _test_images(settings):
-        with explained(f'cannot prepare the image {path}'):
+        with as_input_error(f'cannot prepare the image {path}'):
             examples.append(prepared(settings, model, str(path)))
     inputs = batches.for_verification(examples, size, batch)
 
-    with explained('cannot export the network'):
+    with as_input_error('cannot export the network'):
         graph = traced_detector(detector, inputs[0], size is None, batch is None, opset or OPSET)
         graph = finalised(graph, metadata.build(settings, detector.bbox_head, names, size))
-    with explained('cannot run the graph'):
+    with as_input_error('cannot run the graph'):
         comparisons = verify.compare(session(graph), detector, inputs)
     verify.require_agreement(comparisons)
     with atomic_write(out) as file:

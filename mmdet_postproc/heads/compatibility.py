@@ -87,7 +87,7 @@ def lost_in_stock_export(
         has_min_size = (values.section('test_cfg', cfg).get('min_bbox_size') or 0) > 0
         lost = ignored_by_stock(processor, cfg, ['min_bbox_size'] if has_min_size else [])
         lost += ['nms=None'] if nms is None else _ignored_by_plain_nms(nms)
-    if processor.has_own_decoding():
+    if processor.has_custom_decoding():
         lost.append('postproc_decode')
     if family.activation() != family.stock_activation():
         lost.append('postproc_activation')

@@ -18,7 +18,7 @@ class HeadProfile(NamedTuple):
     traits: Mapping[str, Any]
     defaults: Mapping[str, Any]
     #: The user's classes that precede the mixin in the MRO.
-    own_classes: tuple[type, ...]
+    user_classes: tuple[type, ...]
 
 
 class Declarations:

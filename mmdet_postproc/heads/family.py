@@ -23,7 +23,7 @@ from ..core.instances import Instances
 from ..core.select import Outputs, Rows, Selected
 from .calls import Call, Parameters
 from .hooks import IMAGE
-from .tensors import each_tensor
+from .tensors import map_tensors
 
 if TYPE_CHECKING:
     from mmengine.structures import InstanceData
@@ -102,7 +102,7 @@ class Family:
     traits: ClassVar[Mapping[str, Any]] = {}
     #: Keys of ``test_cfg`` that the plugin applies and the stock heads never read.
     unread_keys: ClassVar[list[str]] = []
-    #: Whether ``decode`` returns score factors, and whether ``carried`` returns any field.
+    #: Whether ``decode`` returns score factors, and whether ``carried_fields`` returns any field.
     decodes_factor: ClassVar[bool] = False
     carries_fields: ClassVar[bool] = False
     #: Whether the head moves or rescores the detections after the plugin has produced them.
@@ -134,7 +134,7 @@ class Family:
         """Return the traits that depend on the head's constructor arguments."""
         return dict(num_classes=getattr(self.head, 'num_classes', None))
 
-    def seen_traits(self, outputs: Outputs) -> dict[str, Any]:
+    def output_traits(self, outputs: Outputs) -> dict[str, Any]:
         """Return the traits that depend on the network's outputs."""
         return {}
 
@@ -144,7 +144,7 @@ class Family:
 
     def as_batch(self, outputs: list[Any]) -> list[Any]:
         """Wrap the outputs passed to the single-image hook as a batch of one."""
-        return each_tensor(lambda tensor: tensor[None], outputs)
+        return map_tensors(lambda tensor: tensor[None], outputs)
 
     def batches(self, call: Call) -> Sequence[Call]:
         """Split a call into the sub-batches to process together."""
@@ -183,17 +183,17 @@ class Family:
         """Fast path of ``decode`` on arrays. Return None to fall back to ``decode``."""
         return None
 
-    def carried(
+    def carried_fields(
         self, call: Call, outputs: Outputs, image: int, selected: Selected
     ) -> Mapping[str, np.ndarray | Rows]:
         """Return additional per-candidate fields that the head needs in its results."""
         return {}
 
-    def reported(self, kept: Instances) -> Instances:
+    def adjust_kept(self, kept: Instances) -> Instances:
         """Adjust the kept detections before they are copied to the device."""
         return kept
 
-    def completed(
+    def finalize(
         self, results: InstanceData | tuple, call: Call, image: int
     ) -> InstanceData | tuple | Tensor:
         """Apply the last head-specific step to one image's results, such as adding masks."""

@@ -41,7 +41,7 @@ def install() -> None:
         _guard_attribute(DetTTAModel, 'tta_cfg', _check_stock_tta)
 
 
-def how_to_serve(cls: type) -> str:
+def how_to_enable(cls: type) -> str:
     """Explain how to enable the plugin on a head of this class, or why it is unsupported."""
     name, reason = cls.__name__, refusal(cls.__mro__)
     if reason is not None:
@@ -94,7 +94,7 @@ def _check_test_cfg(module: nn.Module, cfg: object) -> None:
     if not isinstance(module, Declarations) and _has_options(cfg):
         raise OptionError(
             f'test_cfg.postproc would have no effect on {type(module).__name__}. '
-            f'{how_to_serve(type(module))}'
+            f'{how_to_enable(type(module))}'
         )
 
 

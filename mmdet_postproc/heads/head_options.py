@@ -61,7 +61,7 @@ class HeadOptions:
         """Return whether a subclass or a patch has replaced the mixin's ``hook``."""
         return getattr(getattr(self.head, hook), '__func__', None) not in PLUGIN_METHODS
 
-    def has_own_decoding(self) -> bool:
+    def has_custom_decoding(self) -> bool:
         """Whether the head's class overrides ``postproc_decode``."""
         method = getattr(self.head.postproc_decode, '__func__', None)
         return method is not Declarations.postproc_decode

@@ -46,35 +46,37 @@ class PostProcessor(HeadOptions):
         columns: dict[int, dict[str, np.ndarray | Rows]] = {}
         for selection in self._selections(call, options, device):
             for decoded in self.select(call, scanner, options, selection, skip=set(columns)):
-                image, selected, _, own = decoded
-                found = self._candidates(call, decoded)
-                kept = self.run(CapturedImage(found, own, True), call.with_nms, device)
-                if shortlist.is_final(kept, selected, selection, own):
+                image, selected, _, image_options = decoded
+                candidates = self._candidates(call, decoded)
+                kept = self.run(
+                    CapturedImage(candidates, image_options, True), call.with_nms, device
+                )
+                if shortlist.is_final(kept, selected, selection, image_options):
                     columns[image] = self._columns(call, outputs, decoded, kept)
                     box_types[image] = type(decoded.boxes)
             if len(columns) == len(call.metas):
                 break
         tensors = deliver(columns, outputs)
         return [
-            self.family.completed(results.assembled(tensors[image], box_types[image]), call, image)
+            self.family.finalize(results.assembled(tensors[image], box_types[image]), call, image)
             for image in range(len(tensors))
         ]
 
     def options_for(self, call: Call, outputs: Outputs, has_factor: bool | None = None) -> Options:
-        """The options in force for a call, given what its outputs show about the head."""
+        """The options for a call, with the traits that only its outputs reveal."""
         has_factor = self._expects_factor(outputs) if has_factor is None else has_factor
-        return self.options(call.cfg, has_factor=has_factor, **self.family.seen_traits(outputs))
+        return self.options(call.cfg, has_factor=has_factor, **self.family.output_traits(outputs))
 
     def scanner(self, call: Call, outputs: Outputs, options: Options) -> Scanner:
-        """What ``select`` reads the batch's outputs with."""
+        """The scanner for ``select``, over the classes that the options keep."""
         if options.stages.class_filter is not None:
             outputs.check(len(call.metas))
             outputs = options.stages.class_filter.filter_outputs(outputs)
         return Scanner(outputs, len(call.metas))
 
     def _expects_factor(self, outputs: Outputs) -> bool | None:
-        """None where only decoding can tell."""
-        if outputs.factor is None and (self.family.decodes_factor or self.has_own_decoding()):
+        """Whether there is a score factor; None if that is known only after decoding."""
+        if outputs.factor is None and (self.family.decodes_factor or self.has_custom_decoding()):
             return self.profile.traits.get('has_factor')
         return outputs.factor is not None
 
@@ -82,9 +84,10 @@ class PostProcessor(HeadOptions):
         self, call: Call, options: Options, device: torch.device
     ) -> tuple[Selection, ...]:
         """Most candidates can never reach the output, so a shortlist of the best is tried first."""
-        if not call.with_nms or any(each.all_candidates for each in open_captures(self.head)):
+        captures = open_captures(self.head)
+        if not call.with_nms or any(capture.all_candidates for capture in captures):
             return (options.selection,)
-        return shortlist.attempts(options, 3 if device == CPU else 2)  # each makes a device wait
+        return shortlist.attempts(options, 3 if device == CPU else 2)  # each synchronises a GPU
 
     def select(
         self,
@@ -101,7 +104,7 @@ class PostProcessor(HeadOptions):
         decode_first = needs_factor and outputs.factor is None and has_factor is not False
         priors = self.family.priors(call, outputs)
         # A factor from a user's decoding may exceed 1, so the class score bounds nothing.
-        is_unbounded = decode_first and self.has_own_decoding()
+        is_unbounded = decode_first and self.has_custom_decoding()
         fusion = Fusion(exponents=None) if is_unbounded else options.stages.fusion
         for image, selected in enumerate(scanner.scan(selection, fusion)):
             if image in skip:
@@ -120,7 +123,7 @@ class PostProcessor(HeadOptions):
 
     def _decode(self, selected: Selected, priors: Priors, meta: Meta) -> tuple[Selected, Tensor]:
         img_shape = meta.get('img_shape')
-        if not self.has_own_decoding():
+        if not self.has_custom_decoding():
             array = self.family.decode_arrays(selected, priors, img_shape)
             if array is not None:
                 return selected, torch.from_numpy(array)
@@ -151,10 +154,10 @@ class PostProcessor(HeadOptions):
         self, call: Call, outputs: Outputs, decoded: Decoded, kept: Instances
     ) -> dict[str, np.ndarray | Rows]:
         """All that an image's result holds, for ``deliver``."""
-        columns = results.columns(self.family.reported(kept), call.with_nms)
+        columns = results.columns(self.family.adjust_kept(kept), call.with_nms)
         if decoded.options.extra_fields or self.family.carries_fields:
-            own = decoded._replace(selected=decoded.selected.take(kept.indices))
-            columns.update(self.fields(call, outputs, own))
+            survivors = decoded._replace(selected=decoded.selected.take(kept.indices))
+            columns.update(self.fields(call, outputs, survivors))
         return columns
 
     def fields(
@@ -163,7 +166,7 @@ class PostProcessor(HeadOptions):
         """``extra_fields``, and the fields that the head's family carries with each box."""
         image, selected, _, options = decoded
         extra = results.extra_fields(options.extra_fields, outputs, selected)
-        return {**extra, **self.family.carried(call, outputs, image, selected)}
+        return {**extra, **self.family.carried_fields(call, outputs, image, selected)}
 
     def require_rows(self, hook: str, what: str, value: object, count: int, dims: int) -> None:
         """Refuse a value from a user's ``hook`` that is not a tensor of ``count`` rows."""

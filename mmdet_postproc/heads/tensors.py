@@ -20,10 +20,10 @@ def to_host(tensor: Tensor, dtype: torch.dtype = torch.float32) -> np.ndarray:
     return np.ascontiguousarray(tensor.numpy())
 
 
-def each_tensor(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     """Apply a function to every tensor in nested lists and tuples."""
     if isinstance(value, (list, tuple)):
-        return [each_tensor(function, part) for part in value]
+        return [map_tensors(function, part) for part in value]
     return function(value) if isinstance(value, Tensor) else value
 
 

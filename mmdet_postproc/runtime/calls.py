@@ -15,7 +15,7 @@ from ..errors import InputError
 from ..heads import install  # noqa: F401  (registers the twins)
 from ..heads.hooks import BATCH
 from ..stack import MMDET2
-from .common import Prediction, explained
+from .common import Prediction, as_input_error
 from .names import agreed_names
 from .sites import HEAD_KEYS, Site, at, detectors, twin_types
 
@@ -52,7 +52,7 @@ def load_config(path: str | Path, options: Mapping[str, object] | None = None) -
     Returns:
         mmdet's ``Config``.
     """
-    with explained(f'cannot read the config {path}'):
+    with as_input_error(f'cannot read the config {path}'):
         config = backend.read_config(str(path))
         config.merge_from_dict(dict(options or {}))
     return config
@@ -79,7 +79,7 @@ def _site(config: Config, settings: Mapping[str, Any], detector: tuple[str, ...]
     head_keys = (*detector, key)
     parts = [at(settings, head_keys[: depth + 1]) for depth in range(len(head_keys))]
     name, scopes = parts[-1]['type'], [part['_scope_'] for part in parts if '_scope_' in part]
-    with explained(f'cannot find the head {name!r}'):
+    with as_input_error(f'cannot find the head {name!r}'):
         backend.enter_scope(config)
         cls = backend.find_class(name, *scopes[-1:]) if isinstance(name, str) else name
     if cls is None:
@@ -136,7 +136,7 @@ def build_detector(config: Config, checkpoint: str | Path | None = None) -> nn.M
     Returns:
         The model.
     """
-    with explained('cannot build the detector'):
+    with as_input_error('cannot build the detector'):
         backend.enter_scope(config)
         detector = backend.build_model(config)
     if checkpoint is not None:
@@ -146,7 +146,7 @@ def build_detector(config: Config, checkpoint: str | Path | None = None) -> nn.M
 
 def _load_weights(detector: nn.Module, checkpoint: str) -> None:
     """Load a checkpoint. Extra entries (such as EMA weights) are ignored; missing ones raise."""
-    with explained(f'cannot load the checkpoint {checkpoint}'):
+    with as_input_error(f'cannot load the checkpoint {checkpoint}'):
         content = backend.CheckpointLoader.load_checkpoint(checkpoint, map_location='cpu')
         stored = content.get('state_dict', content)
         weights = type(stored)((re.sub(r'^module\.', '', k), v) for k, v in stored.items())
@@ -167,7 +167,7 @@ def declared_names(config: Config, split: str) -> list[str]:
     dataset = innermost((backend.split_settings(config, split) or {}).get('dataset'))
     if not dataset:
         return []
-    with explained(f'cannot determine the classes of the {split} split'):
+    with as_input_error(f'cannot determine the classes of the {split} split'):
         backend.enter_scope(config)
         return list(map(str, backend.declared_names(dataset) or ()))
 
@@ -214,9 +214,9 @@ class Split:
             raise InputError(f'the config has no {name} split: add one, or choose with --split')
         self._settings = settings
         #: The settings that determine the detector's inputs, besides the image files.
-        self.recipe = {key: value for key, value in settings.items() if key != 'workers'}
+        self.input_settings = {key: value for key, value in settings.items() if key != 'workers'}
         self.batch_size: int = settings['batch_size']
-        with explained(f'cannot read the {name} split'):
+        with as_input_error(f'cannot read the {name} split'):
             backend.enter_scope(config)
             self._dataset = backend.build_dataset(settings)
             parts = backend.parts(self._dataset)
@@ -234,5 +234,5 @@ class Split:
         self, detector: nn.Module, indices: Sequence[int], device: torch.device
     ) -> Iterator[list[Prediction]]:
         """Predict these images in batches, as mmdet's test loop would."""
-        with explained('cannot predict'):
+        with as_input_error('cannot predict'):
             yield from backend.predict(detector, self._dataset, self._settings, indices, device)

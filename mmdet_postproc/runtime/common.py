@@ -93,7 +93,7 @@ class Sample(NamedTuple):
 
 
 @contextlib.contextmanager
-def explained(what: str) -> Iterator[None]:
+def as_input_error(what: str) -> Iterator[None]:
     """Re-raise any error as a one-line ``InputError`` that starts with ``what``.
 
     mmdet raises many exception types for a mistake in a config or a data set.

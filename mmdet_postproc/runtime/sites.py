@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ..errors import InputError
 from ..heads.declarations import Declarations
-from ..heads.guards import how_to_serve
+from ..heads.guards import how_to_enable
 from ..heads.twins import twin_of
 
 #: The config keys that hold a head, last stage first, and each head's section of ``test_cfg``.
@@ -45,7 +45,7 @@ class Site(NamedTuple):
         twin = twin_of(self.cls)
         if twin is None:
             name = self.cls.__name__
-            raise InputError(f'the plugin does not run on {name}. {how_to_serve(self.cls)}')
+            raise InputError(f'the plugin does not run on {name}. {how_to_enable(self.cls)}')
         # Another project's registry finds mmdet's modules only under their scope.
         is_scoped = self.type == f'mmdet.{self.cls.__name__}'
         return f'mmdet.{twin.__name__}' if is_scoped else twin.__name__

@@ -250,7 +250,7 @@ def _notes(network: Network) -> Iterator[str]:
 
 
 def _file_notes(
-    detections: coco_files.Results, truth: coco_files.Truth, image_ids: Sequence[int]
+    detections: coco_files.Results, truth: coco_files.AnnotationFile, image_ids: Sequence[int]
 ) -> Iterator[str]:
     missing = len(np.setdiff1d(np.intersect1d(truth.images, image_ids), detections.images))
     if missing:

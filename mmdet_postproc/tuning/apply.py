@@ -112,7 +112,9 @@ def apply(
     return Applied(len(detections.scores), len(output.scores), len(untuned_rows))
 
 
-def record_for_apply(file: coco_files.ResultFile, truth: coco_files.Truth) -> dict[str, object]:
+def record_for_apply(
+    file: coco_files.ResultFile, truth: coco_files.AnnotationFile
+) -> dict[str, object]:
     """The fields of results.json that let ``apply`` read another file in the same way."""
     ids, names = truth.catalog.categories.spellings, truth.class_names
     return dict(

@@ -54,7 +54,7 @@ def merge_roi_views(
     processor = HeadOptions(head.postproc_profile.family(head).worker())
     cfg, unread = processor.cfg(), processor.family.unread_keys
     lost = ignored_by_stock(processor, cfg, unread)
-    if processor.has_own_decoding():
+    if processor.has_custom_decoding():
         lost.append('postproc_decode')
     if not lost and 'tta_cfg' not in cfg:
         return head.postproc_stock().aug_test(x, proposal_list, img_metas, rescale=rescale)
@@ -85,7 +85,7 @@ def _predict_and_merge(
 ) -> tuple:
     """``predict`` returns a view's (n, 4) boxes, scores, labels and ``Geometry``."""
     plan = processor.view_plan(processor.cfg().get('tta_cfg'), 'test_cfg.tta_cfg')
-    with capture_candidates([processor.head], Capture(plan.each)):
+    with capture_candidates([processor.head], Capture(plan.per_view)):
         detections = list(map(predict, feats, metas))
     views = [to_instances(*view) for view in detections]
     device = detections[0][0].device

@@ -72,7 +72,7 @@ class PostProcTTAModel(DetTTAModel):
         return plan
 
     def test_step(self, data: Mapping[str, list]) -> list[DetDataSample]:
-        with capture_candidates(self._heads, Capture(self.plan().each)):
+        with capture_candidates(self._heads, Capture(self.plan().per_view)):
             return super().test_step(data)
 
     def _merge_single_sample(self, data_samples: Sequence[DetDataSample]) -> DetDataSample:

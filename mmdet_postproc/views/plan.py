@@ -24,7 +24,7 @@ FLIPPED_AXES = dict(horizontal=(0,), vertical=(1,), diagonal=(0, 1))
 class ViewPlan(NamedTuple):
     """The stages to run on each view, and then on the detections of all views together."""
 
-    each: Stages
+    per_view: Stages
     merged: Stages
 
 

@@ -55,7 +55,7 @@ def test_it_maps_the_final_scores_and_conf_thr_tests_the_new_ones(nms):
 @pytest.mark.parametrize('tta_cfg', [None, dict(nms=NMS), dict(nms=dict(type='wbf'))])
 def test_views_are_mapped_once(tta_cfg):
     plan = plan_views((dict(nms=NMS, postproc=dict(calibration=POINTS)), tta_cfg), HEAD)
-    assert plan.each.calibration is None
+    assert plan.per_view.calibration is None
     assert plan.merged.calibration.score_map([0.3]) == np.float32(0.9)
 
 

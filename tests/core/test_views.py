@@ -26,7 +26,7 @@ def view(*rows):
 
 def merged(views, test_cfg, tta_cfg=None, head=HEAD):
     plan = plan_views((test_cfg, tta_cfg), head)
-    finished = [pipeline.run(instances, plan.each) for instances in views]
+    finished = [pipeline.run(instances, plan.per_view) for instances in views]
     return pipeline.run(pool(finished), plan.merged, weights=[1] * len(views))
 
 
@@ -96,4 +96,4 @@ def test_on_mmdet2_a_twin_without_options_merges_as_stock():
 
 def test_rotated_boxes_keep_their_own_method():
     plan = plan_views((dict(nms=dict(type='nms_rotated', iou_threshold=0.1)), None), HEAD)
-    assert (plan.each.suppression, plan.merged.method.type) == (None, 'nms_rotated')
+    assert (plan.per_view.suppression, plan.merged.method.type) == (None, 'nms_rotated')

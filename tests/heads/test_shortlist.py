@@ -44,8 +44,8 @@ def test_the_shortlist_equals_the_full_selection(
     with capture_candidates([head], Capture()) as everything:
         expected = results(head, outputs)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(shortlist, '_AT_LEAST', 1)
-        patch.setattr(shortlist, '_FOR_EACH', 2)
+        patch.setattr(shortlist, '_MIN_CANDIDATES', 1)
+        patch.setattr(shortlist, '_CANDIDATES_PER_DETECTION', 2)
         shortlist.attempts.cache_clear()
         assert_identical(results(head, outputs), expected)
     shortlist.attempts.cache_clear()

@@ -21,7 +21,7 @@ from mmdet_postproc import runtime
 from mmdet_postproc.export.compat import prepared
 from mmdet_postproc.export.onnx_file import OPSET, OUTPUTS, session, to_onnx
 from mmdet_postproc.heads.query.families import Query
-from mmdet_postproc.heads.tensors import each_tensor
+from mmdet_postproc.heads.tensors import map_tensors
 from mmdet_postproc.heads.tracing.batch import Frames
 from mmdet_postproc.heads.tracing.route import FRAMES
 
@@ -36,7 +36,7 @@ TUNED = dict(consensus=0.5, voting='score', calibration=[(0.2, 0.4), (0.5, 0.8)]
 
 def named_maps(outputs: Any) -> dict[str, Tensor]:
     maps: list[Any] = []
-    each_tensor(maps.append, outputs)  # type: ignore[arg-type]
+    map_tensors(maps.append, outputs)  # type: ignore[arg-type]
     return {f'map{i}': tensor for i, tensor in enumerate(maps)}
 
 
@@ -49,7 +49,7 @@ class _FromMaps(torch.nn.Module):
 
     def forward(self, *inputs: Tensor) -> Any:
         rest = iter(inputs)
-        outputs = each_tensor(lambda _: next(rest), self.like)
+        outputs = map_tensors(lambda _: next(rest), self.like)
         return self.predict(outputs, *rest)
 
 

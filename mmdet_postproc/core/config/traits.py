@@ -31,7 +31,7 @@ class HeadTraits(NamedTuple):
     #: (key, default) pairs for keys that are missing from ``test_cfg``.
     cfg_defaults: tuple[tuple[str, object], ...] = ()
     #: The keys of ``postproc`` and the extra fields that do not apply to this head.
-    meaningless: tuple[str, ...] = ()
+    unsupported_keys: tuple[str, ...] = ()
     #: Whether the head has a score factor. None if that is known only from its outputs.
     has_factor: bool | None = None
     num_classes: int | None = None

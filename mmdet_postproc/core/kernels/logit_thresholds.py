@@ -23,9 +23,9 @@ class Rule(NamedTuple):
     is cls^a * factor^b.
     """
 
-    cls_floor: float
-    factor_floor: float
-    fused_floor: float
+    cls_thr: float
+    factor_thr: float
+    fused_thr: float
     a: float
     b: float
     limit: int  # the k of the top-k
@@ -77,12 +77,12 @@ def scan_thresholds(rule: Rule, cutoff: float, margin: float) -> tuple[float, fl
 
     ``cutoff`` is the running top-k threshold on the ranked score, or negative if there is none.
     """
-    cls = max(rule.cls_floor, -1.0 if rule.rank_fused else cutoff)
-    fused = max(rule.fused_floor, cutoff if rule.rank_fused else -1.0)
+    cls = max(rule.cls_thr, -1.0 if rule.rank_fused else cutoff)
+    fused = max(rule.fused_thr, cutoff if rule.rank_fused else -1.0)
     return (
         max(logit_threshold(cls, 1.0, rule, margin), logit_threshold(fused, rule.a, rule, margin)),
         max(
-            logit_threshold(rule.factor_floor, 1.0, rule, margin),
+            logit_threshold(rule.factor_thr, 1.0, rule, margin),
             logit_threshold(fused, rule.b, rule, margin),
         ),
         fused * margin if fused > TINY else -1.0,

@@ -79,11 +79,11 @@ def _collect(
     # unless the threshold tests the ranked score. The others get an infinite key and are kept.
     upper_margin = 2 - rounding_margin(rule)
     certain_cls = (
-        logit_threshold(rule.cls_floor, 1.0, rule, upper_margin) if rule.rank_fused else -np.inf
+        logit_threshold(rule.cls_thr, 1.0, rule, upper_margin) if rule.rank_fused else -np.inf
     )
-    certain_factor = logit_threshold(rule.factor_floor, 1.0, rule, upper_margin)
-    certain_fused = -1.0 if rule.rank_fused else max(rule.fused_floor * upper_margin, TINY)
-    needs_fused = rule.rank_fused or rule.fused_floor >= 0
+    certain_factor = logit_threshold(rule.factor_thr, 1.0, rule, upper_margin)
+    certain_fused = -1.0 if rule.rank_fused else max(rule.fused_thr * upper_margin, TINY)
+    needs_fused = rule.rank_fused or rule.fused_thr >= 0
     # A sigmoid is below exp(min(x, 0)), which rules out most logits without an exponential.
     log_thr = np.log(fused_thr) if fused_thr > 0 and not rule.activated else -np.inf
     per_anchor = cls.size if cls.channels_first else cls.cells

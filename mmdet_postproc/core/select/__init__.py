@@ -84,7 +84,7 @@ class Scanner:
     ) -> Iterable[Selected]:
         rule, unbounded_rule = self._rules(selection, fusion)
         if outputs.activation not in ('sigmoid', 'none'):
-            outputs = activate_outputs(outputs, rule.cls_floor)
+            outputs = activate_outputs(outputs, rule.cls_thr)
         if unbounded_rule and not outputs.scores_lie_in_unit_range():
             rule = unbounded_rule
         return scan_on_host(outputs, rule, self.images)

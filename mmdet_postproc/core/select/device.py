@@ -23,7 +23,7 @@ from torch import Tensor
 from ..instances import MAX_CANDIDATES, log_non_finite_once
 from ..kernels.logit_thresholds import TINY, Rule
 from ..stages.fusion import power_product
-from .exact import least_passing, passes
+from .exact import min_passing_value, passes
 from .joined import concat, flatten_grids, level_runs, level_sizes, merge_grids, run_grid
 from .outputs import BLOCK, Field, Outputs, sigmoid
 from .segments import download, nonzero_from_cumsum, segment_heads, segmented_argsort, tensor_divmod
@@ -114,8 +114,8 @@ class DeviceScan:
     def _count(self, rule: Rule, extremes: list[Tensor]) -> np.ndarray:
         """Count the priors that pass, and fetch the values of ``extremes`` in the same sync."""
         is_passing = self._passing(self.best, self.factor, rule)
-        if rule.factor_floor >= 0 and self.factor is not None:
-            is_passing &= self.factor >= least_passing(rule.factor_floor, True, rule.activated)
+        if rule.factor_thr >= 0 and self.factor is not None:
+            is_passing &= self.factor >= min_passing_value(rule.factor_thr, True, rule.activated)
         self.cumulative = is_passing.cumsum(0, dtype=torch.int32)
         ends = self.segment_ends.tolist()
         totals = [
@@ -177,7 +177,7 @@ class DeviceScan:
                     refuse_too_many()
                 return fetch(nonzero_from_cumsum(cumulative, total))
         ranks = self._ranks(rows, factor, rule)
-        if self.has_nan or (rule.rank_fused and rule.cls_floor >= 0):  # else failures rank last
+        if self.has_nan or (rule.rank_fused and rule.cls_thr >= 0):  # else failures rank last
             ranks = ranks.masked_fill(~self._passing(rows, factor, rule), -np.inf)
         segments = self._segments(priors)[:, None].expand(rows.shape).flatten()
         order, _ = segmented_argsort(ranks.flatten(), segments)
@@ -185,20 +185,20 @@ class DeviceScan:
 
     def _passing(self, values: Tensor, factor: Tensor | None, rule: Rule) -> Tensor:
         """A mask that is exact for the class threshold, and a slight superset for the fused one."""
-        if rule.fused_floor < 0:
-            return values >= least_passing(rule.cls_floor, self.inclusive, rule.activated)
+        if rule.fused_thr < 0:
+            return values >= min_passing_value(rule.cls_thr, self.inclusive, rule.activated)
         margin = 1 - 1e-5 * max(1.0, rule.a + rule.b)
-        is_passing = _fused(values, factor, rule) >= rule.fused_floor * margin - TINY
+        is_passing = _fused(values, factor, rule) >= rule.fused_thr * margin - TINY
         return is_passing & ~values.isnan() if rule.a == 0 else is_passing  # NaN^0 is 1
 
     def _ranks(self, values: Tensor, factor: Tensor | None, rule: Rule) -> Tensor:
         if rule.rank_fused:
             return _fused(values, factor, rule)
         scores = _scores(values, rule)
-        if rule.fused_floor < 0:
+        if rule.fused_thr < 0:
             return scores
         # A candidate that passes only by the rounding margin must not displace others.
-        passes_exactly = passes(_fused(values, factor, rule), rule.fused_floor, self.inclusive)
+        passes_exactly = passes(_fused(values, factor, rule), rule.fused_thr, self.inclusive)
         return scores.masked_fill(~passes_exactly, -1.0)
 
     def _priors(self, rule: Rule, in_order: bool) -> _Priors:
@@ -208,7 +208,7 @@ class DeviceScan:
             return _Priors(nonzero_from_cumsum(self.cumulative, count), None, self.counts)
         if rule.rank_fused not in self._rankings:
             passing = _Priors(nonzero_from_cumsum(self.cumulative, count), None, self.counts)
-            uses_factor = rule.rank_fused or rule.fused_floor >= 0
+            uses_factor = rule.rank_fused or rule.fused_thr >= 0
             factor = (
                 self.factor[passing.indices] if uses_factor and self.factor is not None else None
             )

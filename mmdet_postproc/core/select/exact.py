@@ -26,7 +26,7 @@ def passes(scores: Scores, threshold: float, inclusive: bool) -> Scores:
 
 
 @functools.lru_cache(maxsize=256)
-def least_passing(threshold: float, inclusive: bool, activated: bool) -> float:
+def min_passing_value(threshold: float, inclusive: bool, activated: bool) -> float:
     """The smallest float32 logit, or score if ``activated``, that passes a score threshold."""
     if threshold < 0:
         return -np.inf

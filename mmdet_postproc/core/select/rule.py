@@ -41,9 +41,9 @@ def scan_rule(selection: Selection, fusion: Fusion, has_factor: bool, activated:
         test_fused, rank_fused, limit = False, False, UNLIMITED
     by_priors = selection.topk_scope == 'priors' and selection.multi_label and limit != UNLIMITED
     return Rule(
-        cls_floor=-1.0 if test_fused else threshold,
-        factor_floor=float(np.float32(selection.factor_thr or -1.0)),
-        fused_floor=threshold if test_fused else -1.0,
+        cls_thr=-1.0 if test_fused else threshold,
+        factor_thr=float(np.float32(selection.factor_thr or -1.0)),
+        fused_thr=threshold if test_fused else -1.0,
         a=a,
         b=b,
         limit=limit,

@@ -12,7 +12,7 @@ from ..options import Options, Selection
 from .selected import Selected
 
 #: Suppression seldom needs more than this many candidates per detection, or this many in total.
-_FOR_EACH, _AT_LEAST = 12, 1000
+_CANDIDATES_PER_DETECTION, _MIN_CANDIDATES = 12, 1000
 _GROWTH = 8
 
 
@@ -24,13 +24,13 @@ def attempts(options: Options, max_attempts: int) -> tuple[Selection, ...]:
     # A lower-scored box must never change a higher-scored one, and the scan must rank in the order
     # of the final score.
     ranks_by_class_score = exponents is not None and exponents[1] == 0
-    if any(stage.uses_weaker_boxes for stage in stages):
+    if any(stage.uses_lower_scored_boxes for stage in stages):
         return (selection,)
     if not (ranks_by_class_score and selection.topk_scope == 'level'):
         return (selection,)
     size = limits.max_per_img + 1
     if stages.suppression is not None or limits.indexes_by_label:
-        size = max(_FOR_EACH * size, _AT_LEAST)
+        size = max(_CANDIDATES_PER_DETECTION * size, _MIN_CANDIDATES)
     sizes = (size * _GROWTH**step for step in range(max_attempts - 1))
     smaller = (size for size in sizes if 2 * size < min(selection.nms_pre, UNLIMITED // 2))
     return (*(selection._replace(nms_pre=size) for size in smaller), selection)

@@ -1,4 +1,4 @@
-"""What a stage declares. The pipeline, ``check``, TTA, export and the tuner ask only this."""
+"""What a stage declares. The pipeline, ``check``, TTA, export and the tuner use only this."""
 
 from __future__ import annotations
 
@@ -101,11 +101,11 @@ class Stage:
         """Each key's value as ``check`` prints it. ``names`` are the classes', or empty."""
         raise NotImplementedError
 
-    def apply(self, found: Instances, context: Context) -> Instances:
+    def apply(self, instances: Instances, context: Context) -> Instances:
         """Run the stage on the NumPy columns of one image."""
         raise NotImplementedError
 
-    def apply_tensors(self, found: Instances, context: TensorContext) -> Instances:
+    def apply_tensors(self, instances: Instances, context: TensorContext) -> Instances:
         """The same on tensor columns, in operations that a trace can record for any input."""
         raise NotImplementedError
 
@@ -144,7 +144,7 @@ class Stage:
         return False
 
     @property
-    def uses_weaker_boxes(self) -> bool:
+    def uses_lower_scored_boxes(self) -> bool:
         """Whether a box with a lower score can change one with a higher score."""
         return False
 
@@ -154,11 +154,12 @@ class Stage:
         return None
 
 
-def require_upright(found: Instances, option: str) -> None:
+def require_axis_aligned(instances: Instances, option: str) -> None:
     """Refuse rotated or other boxes, for an ``option`` that needs x1, y1, x2, y2."""
-    if found.boxes.shape[1] != 4:
+    width = instances.boxes.shape[1]
+    if width != 4:
         raise OptionError(
-            f'{option} needs upright boxes of 4 numbers, and these have {found.boxes.shape[1]}. '
+            f'{option} needs upright boxes of 4 numbers, and these have {width}. '
             "They take only mmcv's nms types, such as 'nms_rotated', or a registered one"
         )
 

@@ -10,7 +10,7 @@ import numpy as np
 from ..config import values
 from ..config.describe import format_value
 from ..instances import Instances
-from .base import Context, Stage, StageConfig, TensorContext, UnderTTA, require_upright
+from .base import Context, Stage, StageConfig, TensorContext, UnderTTA, require_axis_aligned
 
 #: Two sides that both move inwards by this much meet, and do not cross.
 MAX_OFFSET_FRACTION = 0.5
@@ -55,7 +55,7 @@ class BoxCorrection(Stage):
         return len(self.offsets) > 1
 
     def apply(self, instances: Instances, context: Context) -> Instances:
-        require_upright(instances, 'box_correction')
+        require_axis_aligned(instances, 'box_correction')
         boxes, size = instances.boxes, instances.geometry.image_size
         offsets = self.offsets[instances.labels] if self.indexes_by_label else self.offsets
         moved = np.maximum(boxes + offsets * side_lengths(boxes), np.minimum(boxes, 0))

@@ -77,15 +77,15 @@ class ClassFilter(Stage):
     def reported_labels(self, labels: np.ndarray) -> np.ndarray:
         return self.table[labels]
 
-    def apply(self, found: Instances, context: Context) -> Instances:
-        if len(found):
-            self._require_classes(found.labels.min(), found.labels.max(), self.num_classes)
-        labels = self.table[found.labels]
-        return found.replace(labels=labels)[labels >= 0]
+    def apply(self, instances: Instances, context: Context) -> Instances:
+        if len(instances):
+            self._require_classes(instances.labels.min(), instances.labels.max(), self.num_classes)
+        labels = self.table[instances.labels]
+        return instances.replace(labels=labels)[labels >= 0]
 
-    def apply_tensors(self, found: Instances, context: TensorContext) -> Instances:
+    def apply_tensors(self, instances: Instances, context: TensorContext) -> Instances:
         """A graph's candidates always come from ``filter_outputs``."""
-        return found
+        return instances
 
     def filter_outputs(self, outputs: Outputs) -> Outputs:
         """The outputs with one class channel for each of ``channel_labels``. It can be traced."""

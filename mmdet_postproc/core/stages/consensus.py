@@ -18,7 +18,7 @@ from .base import (
     TensorContext,
     check_pair_budget,
     pair_budget,
-    require_upright,
+    require_axis_aligned,
 )
 from .fusion import power_product
 
@@ -33,7 +33,7 @@ class Consensus(Stage):
     weight: float
 
     keys = ('consensus',)
-    uses_weaker_boxes = True
+    uses_lower_scored_boxes = True
 
     @classmethod
     def parse(cls, config: StageConfig) -> Consensus | None:
@@ -49,7 +49,7 @@ class Consensus(Stage):
     def apply(self, instances: Instances, context: Context) -> Instances:
         if len(instances) == 0:
             return instances
-        require_upright(instances, 'consensus')
+        require_axis_aligned(instances, 'consensus')
         scores, budget = np.maximum(instances.scores, 0), pair_budget()
         supports = support(instances.boxes, scores, instances.labels, budget)
         check_pair_budget(budget)

@@ -59,10 +59,12 @@ class Stages:
 
     @classmethod
     def parse(cls, test_cfg: Mapping[str, Any], head: HeadTraits, key: str) -> Stages:
-        """Check the stages' keys in a ``test_cfg``, which errors call ``key``. Others may stay."""
-        own = values.section(f'{key}.postproc', test_cfg.get('postproc'))
-        classes = Classes(head.num_classes, own.get('class_names'), f'{key}.postproc.class_names')
-        config = StageConfig(key, test_cfg, own, head, classes)
+        """Check the stages' keys in a ``test_cfg``, named ``key`` in errors. Others are ignored."""
+        postproc = values.section(f'{key}.postproc', test_cfg.get('postproc'))
+        classes = Classes(
+            head.num_classes, postproc.get('class_names'), f'{key}.postproc.class_names'
+        )
+        config = StageConfig(key, test_cfg, postproc, head, classes)
         parsed: dict[str, Any] = {name: kind.parse(config) for name, kind in STAGES.items()}
         return cls(**parsed, num_classes=classes.known_count)
 
@@ -123,7 +125,7 @@ class Stages:
 
 #: Each stage's class, by the name of its field.
 STAGES: dict[str, type[Stage]] = {
-    own.name: own.metadata['stage'] for own in dataclasses.fields(Stages) if own.metadata
+    field.name: field.metadata['stage'] for field in dataclasses.fields(Stages) if field.metadata
 }
 
 

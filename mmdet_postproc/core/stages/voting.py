@@ -16,7 +16,7 @@ from .base import (
     UnderTTA,
     check_pair_budget,
     pair_budget,
-    require_upright,
+    require_axis_aligned,
 )
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ class Voting(Stage):
 
     keys = ('voting', 'voting_iou')
     under_tta = UnderTTA.EITHER
-    uses_weaker_boxes = True
+    uses_lower_scored_boxes = True
     moves_boxes = 'voting'
 
     @classmethod
@@ -59,7 +59,7 @@ class Voting(Stage):
 
     def apply(self, instances: Instances, context: Context) -> Instances:
         voters, budget = context.candidates, pair_budget()
-        require_upright(voters, f'voting={self.method!r}')
+        require_axis_aligned(voters, f'voting={self.method!r}')
         rows = voters.indices.searchsorted(instances.indices)
         columns = voters.boxes, voters.scores, voters.labels
         boxes = vote(instances.boxes, rows, *columns, budget, self.iou, self.method == 'paa')

@@ -16,7 +16,7 @@ from ..calls import SETTINGS, Call, Parameters
 from ..coders import boxes_by_kernel, decode_boxes
 from ..family import Activation, Family, Picks, Priors
 from ..hooks import BATCH, FINISH, FINISH_PARAMETERS, HOOKS, IMAGE, METAS
-from ..tensors import each_tensor
+from ..tensors import map_tensors
 from .priors import RegularPriors, priors_for
 
 if TYPE_CHECKING:
@@ -88,7 +88,7 @@ class Dense(Family):
         self, call: Call, stock: Callable[[], list[InstanceData | tuple]]
     ) -> list[InstanceData | tuple]:
         # mmdet makes the priors in the maps' dtype, and half precision would round them.
-        outputs = each_tensor(Tensor.float, call.outputs)
+        outputs = map_tensors(Tensor.float, call.outputs)
         kwargs = {METAS: call.metas, 'cfg': call.cfg, 'rescale': call.rescale, **call.extra_kwargs}
         if not call.with_nms:
             kwargs['with_nms'] = False  # only if needed: SABL on mmdet 2 has no such argument

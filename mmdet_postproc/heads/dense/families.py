@@ -219,7 +219,7 @@ class CondInst(WithFactor):
     def outputs(self, *outputs: Any) -> Outputs:
         return super().outputs(*outputs[:3])
 
-    def carried(
+    def carried_fields(
         self, call: Call, outputs: Outputs, image: int, selected: Selected
     ) -> Mapping[str, np.ndarray | Rows]:
         points = points_and_strides(self.head.prior_generator, outputs, selected)
@@ -253,13 +253,13 @@ class RTMDetIns(WithoutFactor):
         points = call.priors and [with_strides[:, :2] for with_strides in call.priors]
         return super().priors(call._replace(priors=points), outputs)
 
-    def carried(
+    def carried_fields(
         self, call: Call, outputs: Outputs, image: int, selected: Selected
     ) -> Mapping[str, np.ndarray | Rows]:
         points = points_and_strides(self.head.prior_generator, outputs, selected)
         return dict(priors=points, kernels=Rows(Field(call.outputs[2]), selected))
 
-    def completed(self, results: InstanceData, call: Call, image: int) -> InstanceData:
+    def finalize(self, results: InstanceData, call: Call, image: int) -> InstanceData:
         features, meta = call.outputs[3][image], call.metas[image]
         return with_masks(self.head, results, features, call.cfg, call.rescale, meta)
 
@@ -286,7 +286,7 @@ class RPN(WithoutFactor):
         has_tta_cfg=False,
         cfg_defaults=(('score_thr', -1),),
         unlimited_at_zero=('nms_pre',),
-        meaningless=(
+        unsupported_keys=(
             *('max_per_class', 'class_groups', 'multi_label', 'class_names'),
             'box_correction',  # the RoI head regresses each proposal anew
         ),
@@ -298,10 +298,10 @@ class RPN(WithoutFactor):
     def labels(self, selected: Selected) -> np.ndarray:
         return selected.levels.copy()
 
-    def reported(self, kept: Instances) -> Instances:
+    def adjust_kept(self, kept: Instances) -> Instances:
         return kept if MMDET2 else kept.replace(labels=np.zeros_like(kept.labels))
 
-    def completed(
+    def finalize(
         self, results: InstanceData | tuple, call: Call, image: int
     ) -> InstanceData | Tensor:
         return results[0] if MMDET2 and call.with_nms else results

@@ -14,7 +14,7 @@ from torch.nn.functional import interpolate
 
 from ...core.kernels.masks import TAPS, draw_masks
 from ...core.select import CPU
-from ...core.select.exact import least_passing
+from ...core.select.exact import min_passing_value
 from ...stack import MMDET2
 from ..calls import Meta
 from ..tensors import to_host
@@ -123,7 +123,7 @@ def _upsample_masks(logits: np.ndarray, stride: int, threshold: float, meta: Met
             cropped = meta['ori_shape'][axis]
         axes += [table[:cropped] for table in _interpolation_taps(cells, stride, resized)]
     masks = np.zeros((len(logits), len(axes[0]), len(axes[2])), bool)
-    draw_masks(logits, *axes, least_passing(threshold, inclusive=False, activated=False), masks)
+    draw_masks(logits, *axes, min_passing_value(threshold, inclusive=False, activated=False), masks)
     return torch.from_numpy(masks)
 
 

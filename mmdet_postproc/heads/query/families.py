@@ -60,13 +60,13 @@ class Query(Family):
         rescales=True,
     )
     unread_keys = ['score_thr', 'nms_pre', 'min_bbox_size', 'nms']
-    traits = dict(TOP_K_ONLY, has_tta_cfg=False, meaningless=('levels',))
+    traits = dict(TOP_K_ONLY, has_tta_cfg=False, unsupported_keys=('levels',))
 
     def instance_traits(self) -> dict[str, Any]:
         # Under a softmax the stock head takes each query's best class.
         return dict(super().instance_traits(), multi_label=self.stock_activation() == 'sigmoid')
 
-    def seen_traits(self, outputs: Outputs) -> dict[str, Any]:
+    def output_traits(self, outputs: Outputs) -> dict[str, Any]:
         queries = outputs.cls.levels[0].shape[2]
         return dict(cfg_defaults=(*TOP_K_ONLY['cfg_defaults'], ('max_per_img', queries)))
 

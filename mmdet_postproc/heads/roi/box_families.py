@@ -89,7 +89,9 @@ class Boxes(Family):
             IMAGE: Parameters(('roi', *_IMAGE_OUTPUTS, 'img_meta', 'rescale', 'rcnn_test_cfg')),
         }
     unread_keys = ['nms_pre', 'min_bbox_size']
-    traits = dict(has_factor=False, unlimited_at_zero=('max_per_img',), meaningless=('levels',))
+    traits = dict(
+        has_factor=False, unlimited_at_zero=('max_per_img',), unsupported_keys=('levels',)
+    )
 
     def uses_stock_method(self, call: Call) -> bool:
         """Without a config the caller wants every RoI's boxes and scores, as SoftTeacher does."""
@@ -181,13 +183,13 @@ class SparseBoxes(Boxes):
     bases = ['dii_head.DIIHead']
     takes_precedence = True
     unread_keys = ['score_thr', 'nms_pre', 'min_bbox_size', 'nms']
-    traits = dict(TOP_K_ONLY, meaningless=('levels',))
+    traits = dict(TOP_K_ONLY, unsupported_keys=('levels',))
     carries_fields = True
 
     def stock_activation(self) -> Activation:
         return 'sigmoid' if self.head.loss_cls.use_sigmoid else 'softmax'
 
-    def carried(
+    def carried_fields(
         self, call: Call, outputs: Outputs, image: int, selected: Selected
     ) -> Mapping[str, np.ndarray]:
         """QueryInst picks its masks by the pair of query and class."""

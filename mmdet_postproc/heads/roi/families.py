@@ -131,7 +131,7 @@ class Trident(RoI):
             return super().predict(*args, **kwargs)
         if any(capture.stages for capture in open_captures(self.worker())):
             raise OptionError('test-time augmentation needs one branch: set test_branch_idx')
-        with capture_candidates([self.worker()], Capture(plan.each)):
+        with capture_candidates([self.worker()], Capture(plan.per_view)):
             return super().predict(*args, **kwargs)
 
     def merge_trident_bboxes(self, *args: Any) -> InstanceData | tuple:

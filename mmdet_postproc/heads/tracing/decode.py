@@ -17,7 +17,7 @@ from . import backends
 from .in_place import remove_writes_to_views
 
 
-def recorded_decoding(head: nn.Module, example: Picks) -> Callable[..., Sequence[Tensor]]:
+def trace_decoding(head: nn.Module, example: Picks) -> Callable[..., Sequence[Tensor]]:
     """Return a traced function from priors, preds, levels and (height, width) to decoded boxes.
 
     It also returns score factors if the head decodes them. Call this with the outer tracer paused.

@@ -77,7 +77,7 @@ def priors_of(family: Family, call: Call, outputs: Outputs) -> tuple[list[LevelP
     return levels, strides
 
 
-def picked(
+def gather_picks(
     level: Level, index: int, priors: LevelPriors, image: Tensor, rows: Tensor, labels: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the priors, preds and levels of ``Picks`` for ``rows`` of the level ``index``."""

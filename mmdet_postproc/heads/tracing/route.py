@@ -125,7 +125,7 @@ def _trace_for_exporter(processor: HeadOptions, call: Call, exporter: str) -> ob
         outputs = family.outputs(*call.outputs)
         padded, device = detect(processor, call, outputs, frames), outputs.cls.levels[0].device
         images = range(len(call.metas))
-        return [family.completed(_unpadded(padded, i, device), call, i) for i in images]
+        return [family.finalize(_unpadded(padded, i, device), call, i) for i in images]
 
     # One meta describes the whole batch, and the boxes stay in the input's pixels.
     if call.metas[0].get('img_shape') is None:

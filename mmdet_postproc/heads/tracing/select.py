@@ -117,7 +117,7 @@ class Selector:
         self.is_bounded = not (
             (activation == 'none' or custom_factors) and self.uses_fused and factor_exponent
         )
-        threshold = 0.999 * scan_rule(self.selection, fusion, False, True).cls_floor
+        threshold = 0.999 * scan_rule(self.selection, fusion, False, True).cls_thr
         if threshold <= 0 or not self.is_bounded:
             self.threshold = -math.inf
         else:

@@ -84,7 +84,7 @@ def _weights(detector: torch.nn.Module) -> Iterator[object]:
 
 
 def _content(split: runtime.Split) -> Iterator[object]:
-    yield _without_paths(split.recipe), split.class_names
+    yield _without_paths(split.input_settings), split.class_names
     for path, truth, coco_id, *_ in split.samples:
         yield coco_id
         yield _file_content(path)
@@ -98,7 +98,7 @@ def _without_paths(value: object) -> object:
 
 
 def _paths_and_times(split: runtime.Split) -> Iterator[object]:
-    yield split.recipe, split.class_names
+    yield split.input_settings, split.class_names
     for path, truth, coco_id, *_ in split.samples:
         status = os.stat(path) if os.path.exists(path) else None
         yield path, coco_id, status and (status.st_size, status.st_mtime_ns)

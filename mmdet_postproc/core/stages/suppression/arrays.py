@@ -10,7 +10,7 @@ from ....errors import InputError
 from ...instances import Instances, as_array
 from ...kernels import greedy, matrix, wbf
 from ...kernels.overlap import METRICS
-from ..base import Context, LimitTables, check_pair_budget, pair_budget, require_upright
+from ..base import Context, LimitTables, check_pair_budget, pair_budget, require_axis_aligned
 from ..limits import within_limits
 from .config import Method
 
@@ -32,7 +32,7 @@ def suppress(
         by_row = np.argsort(rows)  # so that ties break as they do for the built-in methods
         kept = instances[rows[by_row]].replace(scores=scores[by_row])
         return within_limits(kept, context.limits, method.max_num)
-    require_upright(instances, f'nms.type={method.type!r}')
+    require_axis_aligned(instances, f'nms.type={method.type!r}')
     if method.type == 'matrix_nms':
         return within_limits(_matrix_nms(instances, groups, method), context.limits, method.max_num)
     if method.type == 'wbf':

@@ -93,7 +93,7 @@ class Suppression(Stage):
         return is_per_class or self.class_groups is not None
 
     @property
-    def uses_weaker_boxes(self) -> bool:
+    def uses_lower_scored_boxes(self) -> bool:
         return self.method.type not in ('nms', 'soft_nms', 'matrix_nms')
 
     @property
