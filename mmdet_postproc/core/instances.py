@@ -85,11 +85,18 @@ class Instances:
         return len(self.scores)
 
     def __getitem__(self, rows: np.ndarray | slice) -> Instances:
-        if isinstance(rows, slice) and rows.step is not None:  # a strided view is not contiguous
-            rows = np.arange(len(self))[rows]
-        if isinstance(rows, slice) or rows.dtype == bool:
+        if isinstance(rows, slice) and rows.step is None:
             return self._with({name: data[rows] for name, data in self.__dict__.items()})
-        return self._with({name: data.take(rows, 0) for name, data in self.__dict__.items()})
+        if isinstance(rows, slice) or rows.dtype == bool:  # a strided view would not be contiguous
+            rows = np.arange(len(self))[rows]
+        return self.take(rows)
+
+    def take(self, rows: np.ndarray, **columns: np.ndarray) -> Instances:
+        """The rows with these indices. ``columns`` are added or replaced, and have one row each."""
+        for name, data in self.__dict__.items():
+            if name not in columns:
+                columns[name] = data.take(rows, 0)
+        return self._with(columns)
 
     def __repr__(self) -> str:
         return f'Instances({self.columns}, {self.geometry})'

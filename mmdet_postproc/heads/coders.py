@@ -15,7 +15,13 @@ import torch
 from mmdet.models.dense_heads import gfl_head, yolox_head
 from torch import Tensor, nn
 
-from ..core.kernels.decode import boxes_from_deltas, boxes_from_distances, centres_and_distances
+from ..core.kernels.decode import (
+    boxes_from_buckets,
+    boxes_from_deltas,
+    boxes_from_distances,
+    centres_and_distances,
+    scaled_boxes,
+)
 from ..core.select import CPU
 from ..core.tracing import is_tracing
 from ..stack import MMDET2
@@ -23,14 +29,23 @@ from .family import Picks
 from .tensors import to_host
 
 if MMDET2:
-    from mmdet.core.bbox.coder import DeltaXYWHBBoxCoder, DistancePointBBoxCoder
+    from mmdet.core.bbox.coder import BucketingBBoxCoder, DeltaXYWHBBoxCoder, DistancePointBBoxCoder
 else:
-    from mmdet.models.task_modules import DeltaXYWHBBoxCoder, DistancePointBBoxCoder
+    from mmdet.models.task_modules import (
+        BucketingBBoxCoder,
+        DeltaXYWHBBoxCoder,
+        DistancePointBBoxCoder,
+    )
 
 _PRIOR_COLUMNS = {DistancePointBBoxCoder.decode: 2, DeltaXYWHBBoxCoder.decode: 4}
 _ANCHOR_CENTRE = gfl_head.GFLHead.anchor_center
 _YOLOX_DECODE = yolox_head.YOLOXHead._bbox_decode
 _MAX_LOG_SCALE = math.log(1000 / 16)  # the default `wh_ratio_clip`, which no head overrides
+#: Maps rows of (cx, cy, w, h) to (x1, y1, x2, y2).
+_TO_CORNERS = np.array(
+    [[1, 0, 1, 0], [0, 1, 0, 1], [-0.5, 0, 0.5, 0], [0, -0.5, 0, 0.5]], np.float32
+)
+_ZERO, _ONE = np.zeros((), np.float32), np.ones((), np.float32)
 
 
 class _Coder(Protocol):
@@ -62,9 +77,8 @@ def boxes_by_kernel(
     if priors.shape != (count, columns) or preds.shape != (count, 4):
         return None
     if columns == 2:
-        bounds = _clip_bounds(
-            coder.clip_border is not False, img_shape
-        )  # this coder also clips if None
+        # This coder also clips if `clip_border` is None.
+        bounds = _clip_bounds(coder.clip_border is not False, img_shape)
         return boxes_from_distances(priors, preds, bounds)
     bounds = _clip_bounds(coder.clip_border, img_shape)
     limits = (math.inf, -_MAX_LOG_SCALE, _MAX_LOG_SCALE)
@@ -95,6 +109,13 @@ def decode_buckets(
     coder: _Coder, anchors: Tensor, preds: Tensor, img_shape: Sequence[int]
 ) -> tuple[Tensor, Tensor]:
     """Decode SABL's boxes and confidences from concatenated bucket logits and offsets."""
+    is_plain = isinstance(anchors, Tensor) and not is_tracing()
+    is_stock = is_plain and _decode_function(coder) is BucketingBBoxCoder.decode
+    if is_stock and anchors.shape == (len(preds), 4) and preds.shape[1] >= 8:
+        low, right, bottom = _clip_bounds(coder.clip_border, img_shape)
+        settings = (low, right - 1, bottom - 1), float(coder.num_buckets), float(coder.scale_factor)
+        arrays = boxes_from_buckets(to_host(anchors), to_host(preds), *settings)
+        return torch.from_numpy(arrays[0]), torch.from_numpy(arrays[1])
     logits_and_offsets = [half.contiguous() for half in preds.chunk(2, 1)]
     boxes, confidences = coder.decode(anchors, logits_and_offsets, max_shape=img_shape)
     return boxes, confidences
@@ -157,6 +178,5 @@ def decode_normalized(preds: Tensor, img_shape: Sequence[int] | Tensor) -> Tenso
 def decode_normalized_array(preds: np.ndarray, img_shape: Sequence[int]) -> np.ndarray:
     """``decode_normalized`` in NumPy, which has less overhead per operation."""
     height, width = float(img_shape[0]), float(img_shape[1])
-    centres, halves = preds[:, :2], preds[:, 2:] * 0.5
-    boxes = np.concatenate((centres - halves, centres + halves), 1)
-    return np.minimum(np.maximum(boxes, 0), 1) * np.array((width, height) * 2, np.float32)
+    boxes = np.minimum(np.maximum(preds.dot(_TO_CORNERS), _ZERO), _ONE)
+    return scaled_boxes(boxes, width, height)

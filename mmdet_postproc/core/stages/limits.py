@@ -80,7 +80,7 @@ class Limits(Stage):
 
 def within_limits(instances: Instances, limits: LimitTables, max_num: int) -> Instances:
     """The detections that are kept from among the ``max_num`` best, by descending score."""
-    return instances[best_within_limits(instances.scores, instances.labels, max_num, *limits)]
+    return instances.take(best_within_limits(instances.scores, instances.labels, max_num, *limits))
 
 
 def rows_within_limits(scores: Tensor, labels: Tensor, limits: LimitTables, max_num: int) -> Tensor:

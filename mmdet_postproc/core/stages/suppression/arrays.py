@@ -30,19 +30,19 @@ def suppress(
         arguments = instances.boxes, instances.scores, groups, context.device
         rows, scores = method.function(*arguments, **method.params)
         by_row = np.argsort(rows)  # so that ties break as they do for the built-in methods
-        kept = instances[rows[by_row]].replace(scores=scores[by_row])
+        kept = instances.take(rows[by_row], scores=scores[by_row])
         return within_limits(kept, context.limits, method.max_num)
     require_axis_aligned(instances, f'nms.type={method.type!r}')
     if method.type == 'matrix_nms':
         return within_limits(_matrix_nms(instances, groups, method), context.limits, method.max_num)
     if method.type == 'wbf':
         rows, boxes, scores = fuse_boxes(instances, groups, method, context.weights)
-        kept = instances[rows].replace(
-            boxes=boxes.astype(np.float32), scores=scores.astype(np.float32)
+        kept = instances.take(
+            rows, boxes=boxes.astype(np.float32), scores=scores.astype(np.float32)
         )
         return within_limits(kept, context.limits, method.max_num)
     rows, scores = greedy_nms(instances, groups, method, context.limits)
-    return instances[rows].replace(scores=scores)
+    return instances.take(rows, scores=scores)
 
 
 def fuse_boxes(
