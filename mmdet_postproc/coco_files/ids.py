@@ -90,9 +90,6 @@ class Ids:
             if not others:
                 self._numbers.setdefault(name, number)
 
-    def spelled(self, numbers: np.ndarray) -> np.ndarray:
-        return np.array(self.spellings, object)[numbers]
-
 
 class Catalog:
     """The image and category ids of all files that one command reads."""

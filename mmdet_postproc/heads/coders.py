@@ -146,9 +146,8 @@ def from_bins(head: nn.Module, picks: Picks) -> tuple[Tensor, Tensor]:
             centres, distances = centres_and_distances(to_host(anchors), logits, strides)
             return torch.from_numpy(centres), torch.from_numpy(distances)
     if is_tracing() and type(module) is gfl_head.Integral:  # torch 1.11 exports it wrongly
-        project = torch.tensor(
-            _buffer_values(module.project)
-        )  # the buffer is on the model's device
+        # The buffer itself is on the model's device.
+        project = torch.tensor(_buffer_values(module.project))
         means = (preds.reshape(-1, 4, module.reg_max + 1).softmax(2) * project).sum(2)
     else:
         means = module(preds)

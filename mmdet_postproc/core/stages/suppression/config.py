@@ -84,9 +84,8 @@ def parse_nms(key: str, cfg: object, classes: Classes) -> Method | None:
     options = values.section(key, cfg)
     name, function = _method(f'{key}.type', options.pop('type', 'nms'))
     agnostic = values.flag(f'{key}.class_agnostic', options.pop('class_agnostic', False))
-    max_num = (
-        values.count(f'{key}.max_num', options.pop('max_num', None)) or UNLIMITED
-    )  # 0: as mmcv
+    # As in mmcv, 0 means no limit.
+    max_num = values.count(f'{key}.max_num', options.pop('max_num', None)) or UNLIMITED
     options.pop('split_thr', None)
     if function is None:
         params = _built_in_params(key, name, options, classes)
