@@ -71,7 +71,7 @@ def test_faster_rcnn(assets, tmp_path):
 
 def test_faster_rcnn_with_merged_classes(assets, tmp_path):
     config = two_stage_config(assets)
-    config.model.test_cfg.rcnn.postproc = dict(keep_classes=[1], merge_classes={'1': [0]})
+    config.model.test_cfg.rcnn['postproc'] = dict(keep_classes=[1], merge_classes={'1': [0]})
     assert_deploys(config, assets / 'weights' / 'faster_rcnn_r18_bccd.pth', assets, tmp_path)
 
 

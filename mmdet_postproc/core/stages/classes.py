@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Mapping, Sequence
+from typing import TYPE_CHECKING, Mapping, Sequence
 
 import numpy as np
 
@@ -173,7 +173,7 @@ class ClassFilter(Stage):
             )
 
 
-def _indices(key: str, given: Any, classes: Classes) -> set[int]:
+def _indices(key: str, given: object, classes: Classes) -> set[int]:
     """``--cfg-options`` gives a list of one class as the class alone."""
     names = given if values.is_sequence(given) else [given]
     return {classes.index(key, name) for name in names}
