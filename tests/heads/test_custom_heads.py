@@ -14,6 +14,7 @@ from toy import (
     SINGLE_HOOK,
     A,
     B,
+    C,
     assert_identical,
     assert_same,
     detect,
@@ -114,6 +115,12 @@ def test_a_head_that_selects_by_itself_gets_the_later_stages():
     rows = [(A, 0, 0.8, 0.5), (B, 0, 0.6, 0.1)]
     assert scores(rows, own_selection(postproc=dict(fusion='sqrt', max_per_class=1))) == [0.6325]
     assert scores(rows, own_selection(score_thr=0.3, postproc=dict(threshold_on='fused'))) == [0.4]
+
+
+def test_a_head_that_selects_by_itself_gets_its_classes_merged_and_dropped():
+    rows = [(A, 2, 0.9, 1), (A, 1, 0.85, 1), (B, 0, 0.8, 1), (C, 1, 0.7, 1)]
+    result = detect(rows, own_selection(postproc=dict(keep_classes=[1], merge_classes={1: [2]})))
+    assert (result.boxes.tolist(), result.labels.tolist()) == ([list(A), list(C)], [1, 1])
 
 
 @pytest.mark.parametrize(

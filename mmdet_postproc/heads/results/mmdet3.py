@@ -87,12 +87,14 @@ def unpack_candidates(arguments: Mapping[str, Any]) -> tuple:
 
 
 def repacked(kept: Instances, arguments: Mapping[str, Any], device: torch.device) -> InstanceData:
-    """Return the kept rows of ``arguments['results']``, with the new boxes and scores."""
+    """Return the kept rows of ``arguments['results']``, with new boxes, scores and labels."""
     candidates = arguments['results']
-    rows, boxes, scores = upload_all((kept.indices, kept.boxes, kept.scores), device)
+    arrays = kept.indices, kept.boxes, kept.scores, kept.labels
+    rows, boxes, scores, labels = upload_all(arrays, device)
     results = candidates[rows] if len(candidates) else candidates.new()
     results.pop('score_factors', None)
-    results.bboxes, results.scores = _as_type(type(candidates.bboxes), boxes), scores
+    results.bboxes = _as_type(type(candidates.bboxes), boxes)
+    results.scores, results.labels = scores, labels
     return results
 
 
