@@ -245,6 +245,8 @@ def test_views_on_mmdet2(name):
 
     assert_identical([merged(True)], [merged(None)])
     assert np.bincount(merged(True, postproc=dict(max_per_class=1)).labels).max() == 1
+    one_class = dict(keep_classes=[1], merge_classes={1: list(range(2, 80))})
+    assert set(merged(True, postproc=one_class).labels) == {1}
 
 
 @only_mmdet3
